@@ -1,0 +1,1 @@
+"""Foredraft: train, measure and export drafters for asynchronous speculative decoding."""
