@@ -111,7 +111,8 @@ def _walk(path: File) -> Iterator[File]:
     if not path.is_dir():
         yield path
         return
-    for child in sorted(path.iterdir(), key=lambda child: (child.name.lower(), child.name)):
+    children: Iterator[File] = path.iterdir()
+    for child in sorted(children, key=lambda child: (child.name.lower(), child.name)):
         if not child.name.startswith((".", "__MACOSX")):
             yield from _walk(child)
 
