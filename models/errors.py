@@ -3,3 +3,23 @@
 
 class ForedraftError(Exception):
     """A fault in the user's input or set-up. The message is one line that names the cause."""
+
+
+def require(holds: bool, key: str, value: object, rule: str) -> None:
+    """Refuse a setting, by its full key."""
+    if not holds:
+        raise ForedraftError(f"{key}={value} must be {rule}")
+
+
+def require_choice(key: str, value: str, *choices: str) -> None:
+    require(value in choices, key, value, f"one of {', '.join(choices)}")
+
+
+def require_at_least(least: float, section: str, **values: float | None) -> None:
+    for name, value in values.items():
+        require(value is None or value >= least, f"{section}.{name}", value, f"at least {least}")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to fit into one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,37 @@
+"""DeepSeek's multi-token prediction module, reused at every depth."""
+
+import torch
+from torch import Tensor, nn
+
+from foredraft.models.drafter import Step, TrainableDrafter
+from foredraft.models.errors import require
+from foredraft.models.layers import Block, Context, Norm, Stack
+from foredraft.models.settings import DrafterSettings
+from foredraft.models.source import Source
+
+
+class Mtp(TrainableDrafter):
+    borrowed = ("embedding.weight", "head.weight")
+
+    def __init__(self, settings: DrafterSettings, source: Source, vocabulary: Tensor) -> None:
+        super().__init__(settings, source, vocabulary)
+        sizes = source.sizes
+        self.embedding_norm = Norm(sizes.hidden, sizes.eps)
+        self.state_norm = Norm(sizes.hidden, sizes.eps)
+        self.join = nn.Linear(2 * sizes.hidden, sizes.hidden, bias=False)
+        self.stack = Stack(sizes, [Block(sizes) for _ in range(settings.layers)], source.rope())
+
+    @staticmethod
+    def choose_taps(settings: DrafterSettings, layers: int) -> tuple[int, ...]:
+        require(settings.taps is None, "drafter.taps", settings.taps, "null: MTP reads the normed last state")
+        require(settings.norm_taps, "drafter.norm_taps", False, "true: MTP always norms its input")
+        return (layers + 1,)
+
+    def forward(self, tokens: Tensor, state: Tensor, context: Context) -> Step:
+        embedded = self.embedding_norm(self.embedding(tokens).to(state.dtype))
+        joined = self.join(torch.cat([embedded, self.state_norm(state)], dim=-1))
+        *_, output, normed = self.stack.states(joined, context)
+        return Step(normed if self.settings.norm_output else output, normed)
+
+
+DRAFTER = Mtp

@@ -1,0 +1,94 @@
+"""Writing so that nothing is lost: atomic files and folders, one writer a folder, and stamped settings."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from foredraft.models.errors import ForedraftError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a name under which to write a file or a folder. It becomes `path` whole, or not at all."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    _remove(partial)
+    try:
+        yield partial
+        for file in partial.iterdir() if partial.is_dir() else [partial]:
+            with file.open("rb") as handle:
+                os.fsync(handle.fileno())
+        partial.replace(path)
+    finally:
+        _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ForedraftError(f"{path} is not valid JSON: {error}") from error
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock", is_singleton=True).acquire(blocking=False)
+    except Timeout:
+        raise ForedraftError(f"another run is writing to {folder}: wait for it, or change out") from None
+    with lock:
+        yield
+
+
+def has_files(folder: Path) -> bool:
+    return folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir())
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their full keys, with values as JSON would give them back."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = json.loads(json.dumps(value))
+    return flat
+
+
+def check_stamp(folder: Path, settings: dict[str, Any]) -> None:
+    """Refuse a folder that holds anything but work done under these settings."""
+    if not (folder / "settings.json").exists():
+        if has_files(folder):
+            raise ForedraftError(f"{folder} holds files that this stage did not write: change out")
+        return
+    stamped = read_json(folder / "settings.json")
+    for key, value in flatten(settings).items():
+        if stamped.get(key, value) != value:
+            raise ForedraftError(
+                f"{folder} was made with {key}={stamped[key]}, not {value}: change out, or restore the setting"
+            )
+
+
+def stamp(folder: Path, settings: dict[str, Any]) -> None:
+    check_stamp(folder, settings)
+    write_json(folder / "settings.json", flatten(settings))

@@ -1,0 +1,87 @@
+"""The devices, cores and memory that a model runs on."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from foredraft.models.errors import ForedraftError, first_line
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def pick_device(name: str | None, key: str) -> torch.device:
+    if name is None:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        name = f"{accelerator.type}:{os.environ.get('LOCAL_RANK', 0)}" if accelerator else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ForedraftError(f"{key}={name} cannot be used: {first_line(error)}") from error
+
+
+def make_current(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    backend = torch.get_device_module(device)
+    return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cpu":
+        return torch.get_device_module(device).get_device_name(device)
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return next(line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    return platform.machine()
+
+
+def cores() -> list[int]:
+    """The cores that this process may use."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [*range(os.cpu_count() or 1)]
+
+
+@contextmanager
+def running_on(share: Sequence[int] | None) -> Iterator[None]:
+    """Confine this thread's work to some cores; None leaves it as it is."""
+    if share is None:
+        yield
+        return
+    threads, allowed = torch.get_num_threads(), cores()
+    pin = getattr(os, "sched_setaffinity", lambda *_: None)
+    torch.set_num_threads(len(share))
+    if len(share) == 1:  # a pool of threads is left to the scheduler, because new ones would inherit the pin
+        pin(0, share)
+    try:
+        yield
+    finally:
+        pin(0, allowed)
+        torch.set_num_threads(threads)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping every large tensor that is freed, only to fault the next one in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**27)
+
+
+def return_freed_memory() -> None:
+    """Loading frees as much as it keeps. Hand that back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,33 @@
+"""A small language model as the drafter. It reads no taps, so nothing about it goes stale."""
+
+import torch
+from torch import Tensor
+
+from foredraft.models.drafter import Drafter, Step
+from foredraft.models.errors import ForedraftError
+from foredraft.models.layers import Context
+from foredraft.models.source import Source
+from foredraft.models.target import Target
+
+
+class LanguageModel(Drafter):
+    taps = ()
+
+    def __init__(self, model: Target, target: Source) -> None:
+        super().__init__()
+        self.embedding, self.stack, self.head = model.embedding, model.stack, model.head
+        device = self.embedding.weight.device
+        # Models of one family pad one vocabulary to different sizes. Padding is never drafted.
+        shared = min(self.embedding.num_embeddings, target.sizes.vocabulary)
+        self.register_buffer("vocabulary", torch.arange(shared, device=device))
+        self.head.weight = torch.nn.Parameter(self.head.weight[:shared], requires_grad=False)
+
+    def forward(self, tokens: Tensor, state: Tensor, context: Context) -> Step:
+        known = tokens.clamp(max=self.embedding.num_embeddings - 1)
+        *_, normed = self.stack.states(self.embedding(known), context)
+        return Step(state, normed)
+
+
+def check_same_tokens(drafter: Source, target: Source) -> None:
+    if drafter.tokenizer.get_vocab() != target.tokenizer.get_vocab():
+        raise ForedraftError(f"checkpoint={drafter.name} has another tokenizer than {target.name}")

@@ -1,0 +1,125 @@
+"""The decoder layers that targets and drafters share. What a row attends to is the caller's business."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Sizes:
+    vocabulary: int
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+
+
+class Attention(Protocol):
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Inputs are [batch, rows, heads, head_dim]; the result is [batch, rows, heads * head_dim]."""
+
+    def wanted(self, x: Tensor) -> Tensor:
+        """The rows of `x` that `attend` answers for. The others only give keys and values."""
+
+
+class Context(Protocol):
+    """Where a batch of rows stands and what each may see: a cache when decoding, an unroll when training."""
+
+    @property
+    def positions(self) -> Tensor: ...
+
+    def attention(self, layer: int, window: int | None) -> Attention: ...
+
+
+class Norm(nn.Module):
+    """RMSNorm that rounds as transformers' does."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * F.rms_norm(x, x.shape[-1:], eps=self.eps)
+
+
+class Rope(nn.Module):
+    def __init__(self, frequencies: Tensor, gain: float) -> None:
+        super().__init__()
+        # Not a buffer, because casting a model to bfloat16 must not round the frequencies.
+        self.signed = torch.cat([-frequencies, frequencies]).float()
+        self.gain = gain
+
+    def forward(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        self.signed = self.signed.to(positions.device)
+        angles = positions[..., None, None] * self.signed
+        return (angles.cos() * self.gain).to(dtype), (angles.sin() * self.gain).to(dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return x * cos + x.unflatten(-1, (2, -1)).flip(-2).flatten(-2) * sin
+
+
+class Mlp(nn.Module):
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.gate_up = nn.Linear(hidden, 2 * width, bias=False)
+        self.down = nn.Linear(width, hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
+
+
+class Block(nn.Module):
+    """A Llama layer with fused projections. Attention also reads `beside`, if given: EAGLE's embedding."""
+
+    def __init__(self, sizes: Sizes, beside: int = 0, window: int | None = None) -> None:
+        super().__init__()
+        self.sizes, self.window = sizes, window
+        heads = sizes.heads + 2 * sizes.kv_heads
+        self.attention_norm = Norm(sizes.hidden, sizes.eps)
+        self.qkv = nn.Linear(beside + sizes.hidden, heads * sizes.head_dim, bias=False)
+        self.q_norm: nn.Module = nn.Identity()
+        self.k_norm: nn.Module = nn.Identity()
+        self.out = nn.Linear(sizes.heads * sizes.head_dim, sizes.hidden, bias=False)
+        self.mlp_norm = Norm(sizes.hidden, sizes.eps)
+        self.mlp: nn.Module = Mlp(sizes.hidden, sizes.mlp)
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention, beside: Tensor | None = None
+    ) -> Tensor:
+        normed = self.attention_norm(x)
+        if beside is not None:
+            normed = torch.cat([beside, normed], dim=-1)
+        heads = self.qkv(normed).unflatten(-1, (-1, self.sizes.head_dim))
+        q, k, v = heads.split([self.sizes.heads, self.sizes.kv_heads, self.sizes.kv_heads], dim=-2)
+        mixed = attention.attend(rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v)
+        x = attention.wanted(x) + self.out(mixed)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Stack(nn.Module):
+    def __init__(self, sizes: Sizes, blocks: Iterable[Block], rope: Rope) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.blocks = nn.ModuleList(blocks)
+        self.rope = rope
+        self.norm = Norm(sizes.hidden, sizes.eps)
+        # Routing to experts depends on the data, which rules out CUDA graphs.
+        self.dense = all(isinstance(block.mlp, Mlp) for block in self.blocks)
+
+    def states(self, x: Tensor, context: Context, beside: Tensor | None = None) -> Iterator[Tensor]:
+        """For L blocks, states 0 to L-1 enter them, state L leaves the last, and state L+1 is that, normed."""
+        cos, sin = self.rope(context.positions, x.dtype)
+        for layer, block in enumerate(self.blocks):
+            yield x
+            x = block(x, cos, sin, context.attention(layer, block.window), None if layer else beside)
+        yield x
+        yield self.norm(x)

@@ -1,0 +1,29 @@
+"""Settings under the keys `target` and `drafter`."""
+
+from dataclasses import dataclass
+
+from foredraft.models.errors import require, require_at_least
+
+
+@dataclass
+class TargetSettings:
+    name: str | None = None  # hub id or folder; null takes the checkpoint's, or else the quick start's
+    device: str | None = None  # null: this rank's accelerator, or the CPU
+    compile: bool = True
+
+
+@dataclass
+class DrafterSettings:
+    kind: str = "eagle3"  # a module of foredraft.models.drafters
+    layers: int = 1
+    vocabulary: int | None = 8192  # null keeps all of the target's tokens
+    taps: list[int] | None = None  # tap i is what enters the target's layer i
+    norm_taps: bool = True
+    norm_output: bool = True
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "drafter", layers=self.layers)
+        require_at_least(2, "drafter", vocabulary=self.vocabulary)
+        if self.taps is not None:
+            ascending = bool(self.taps) and self.taps == sorted(set(self.taps)) and self.taps[0] >= 0
+            require(ascending, "drafter.taps", self.taps, "distinct layer numbers in ascending order")
