@@ -1,0 +1,110 @@
+"""A model's preallocated keys and values, one row a request."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from foredraft.inference.graphs import Graphs
+from foredraft.models.attention import CacheContext
+from foredraft.models.errors import ForedraftError
+from foredraft.models.hardware import free_memory
+from foredraft.models.layers import Stack
+
+Step = Callable[..., tuple[Tensor, ...]]  # (context, *inputs [requests, rows, ...]) to outputs of that form
+
+
+class Cache:
+    def __init__(self, stack: Stack) -> None:
+        self.stack, self.sizes = stack, stack.sizes
+        self.device = stack.norm.weight.device
+        self.kv = stack.norm.weight.new_zeros(self._shape(0, 0))
+        self.requests: list[int] = []
+        # Spans are rounded up, so that few shapes occur: each costs a kernel choice or a graph.
+        self.granule, self.chunk = (16, 256) if self.device.type == "cpu" else (256, 2048)
+        self.graphs = Graphs(self.device) if self.device.type == "cuda" and stack.dense else None
+
+    def _shape(self, rows: int, slots: int) -> tuple[int, ...]:
+        return len(self.stack.blocks), rows, 2, self.sizes.kv_heads, slots, self.sizes.head_dim
+
+    def round_up(self, slots: int) -> int:
+        return -(-slots // self.granule) * self.granule
+
+    def reserve(self, rows: int, slots: int) -> None:
+        """Forget all requests, and make room for `rows` new ones."""
+        self.requests = []
+        if rows <= self.kv.shape[1] and slots <= self.kv.shape[4]:
+            return
+        shape = self._shape(rows, self.round_up(slots))
+        self.kv = self.kv.new_zeros(self._shape(0, 0))
+        needed, free = math.prod(shape) * self.kv.itemsize, free_memory(self.device)
+        if needed > 0.9 * free:
+            raise ForedraftError(
+                f"a cache for {rows} requests of {slots} tokens takes {needed / 1e9:.1f} GB, and {self.device} has "
+                f"{free / 1e9:.1f} GB free: lower batch_size or max_new_tokens, under `decode` or `data`"
+            )
+        self.kv = self.kv.new_zeros(shape)
+
+    def arrange(self, requests: list[int]) -> None:
+        """Give row i to `requests[i]`, moving what is already stored for it."""
+        if requests != self.requests:
+            rows = {request: row for row, request in enumerate(self.requests)}
+            moves = [(new, rows[request]) for new, request in enumerate(requests) if rows.get(request, new) != new]
+            if moves:
+                to, source = map(list, zip(*moves, strict=True))
+                self.kv[:, to] = self.kv[:, source]
+            self.requests = requests
+
+    def view(self, lengths: list[int], first_row: int = 0) -> "View":
+        kv = self.kv[:, first_row : first_row + len(lengths)]
+        return View(self, kv, torch.tensor(lengths, device=self.device), max(lengths))
+
+    def fill(self, step: Step, first_row: int, start: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Run long inputs in order from slot `start`. In chunks: memory stays flat, and early rows skip late keys."""
+        requests, length = inputs[0].shape[:2]
+        outputs = []
+        for at in range(0, length, self.chunk):
+            parts = [tensor[:, at : at + self.chunk] for tensor in inputs]
+            view = self.view([start + at] * requests, first_row)
+            outputs.append(view.run_once(step, view.causal(parts[0].shape[1]), *parts))
+        return tuple(torch.cat(parts, dim=1) for parts in zip(*outputs, strict=True))
+
+
+@dataclass(frozen=True)
+class View:
+    """Some rows of a cache, each with its number of settled slots. See `CacheContext` for `sight`."""
+
+    cache: Cache
+    kv: Tensor
+    lengths: Tensor
+    longest: int
+
+    def run(self, step: Step, sight: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """For the steps of a round, whose shapes repeat."""
+        if self.cache.graphs is None:
+            return self.run_once(step, sight, *inputs)
+        key = step, self.kv.data_ptr(), self.kv.shape, self.kv.stride(), self._span(sight)
+        return self.cache.graphs.run(
+            key,
+            lambda lengths, *rest: replace(self, lengths=lengths).run_once(step, *rest),
+            self.lengths,
+            sight,
+            *inputs,
+        )
+
+    def run_once(self, step: Step, sight: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return step(CacheContext(self.cache.sizes, self.kv, self._span(sight), self.lengths, sight), *inputs)
+
+    def _span(self, sight: Tensor) -> int:
+        return self.cache.round_up(self.longest + sight.shape[-1])
+
+    def causal(self, rows: int) -> Tensor:
+        square = torch.ones(rows, rows, dtype=torch.bool, device=self.kv.device).tril_()
+        return square.expand(len(self.lengths), rows, rows)
+
+    def copy_of(self, rows: Tensor, tail: int) -> "View":
+        """A scratch copy of some rows, so that work on them costs nothing for the others."""
+        kv = self.kv[:, :, :, :, : self.cache.round_up(self.longest + tail)].index_select(1, rows)
+        return View(self.cache, kv, self.lengths[rows], self.longest)

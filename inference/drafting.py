@@ -1,0 +1,132 @@
+"""Running a drafter against its cache: the repair, the glue, and one more depth."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foredraft.inference import noise
+from foredraft.inference.cache import Cache, View
+from foredraft.inference.messages import Draft, Verdict, lineages
+from foredraft.inference.sampling import warp
+from foredraft.inference.settings import DecodeSettings
+from foredraft.models.drafter import Drafter
+from foredraft.models.layers import Context
+
+
+class Rows(NamedTuple):
+    """Drafter rows that have been run. Each is [requests, rows, ...]."""
+
+    state: Tensor
+    logits: Tensor
+    sight: Tensor  # the row and its ancestors, among the slots after the anchor
+
+
+def pick(tensor: Tensor, index: Tensor) -> Tensor:
+    """`tensor[request, index[request, i]]`."""
+    return tensor[torch.arange(len(index), device=index.device)[:, None], index]
+
+
+class DraftRunner:
+    """A drafter, its cache, and how many settled tokens each request has."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter, self.cache = drafter, Cache(drafter.stack)
+        self.device = self.cache.device
+        self.columns = drafter.columns()
+        self.unread = 1 if drafter.taps else 0  # a text's first token has no taps to go with it
+
+    def step(self, context: Context, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        step = self.drafter(tokens, state, context)
+        return step.state, self.drafter.head(step.hidden)
+
+    def settle(self, context: Context, tokens: Tensor, taps: Tensor) -> tuple[Tensor, ...]:
+        return self.drafter(tokens, self.drafter.read(taps), context)
+
+    def repair(self, verdicts: list[Verdict], ends: list[int], settings: DecodeSettings) -> tuple["Batch", Rows]:
+        """Store the verdicts' tokens at depth 0, from the real taps. `ends` counts them. Returns the anchors."""
+        self.cache.arrange([verdict.request for verdict in verdicts])
+        lengths = [end - self.unread for end in ends]
+        joins = [len(verdict.tokens) == end for verdict, end in zip(verdicts, ends, strict=True)]
+        anchors: dict[int, list[Tensor]] = {}
+        if not all(joins):  # joining rows ride along as blanks, and are overwritten below
+            width = settings.depth + 1
+            fresh = [[] if join else verdict.tokens for verdict, join in zip(verdicts, joins, strict=True)]
+            tokens = torch.tensor([row + [0] * (width - len(row)) for row in fresh], device=self.device)
+            taps = self.cache.kv.new_zeros(len(verdicts), width, verdicts[0].taps.shape[-1])
+            for row, verdict in enumerate(verdicts):
+                if not joins[row]:
+                    taps[row, : len(fresh[row])] = verdict.taps
+            view = self.cache.view([length - len(row) for length, row in zip(lengths, fresh, strict=True)])
+            outputs = view.run(self.settle, view.causal(width), tokens, taps)
+            anchors = {row: [output[row, len(new) - 1] for output in outputs] for row, new in enumerate(fresh)}
+        for row, verdict in enumerate(verdicts):
+            if joins[row]:
+                tokens = torch.tensor([verdict.tokens[self.unread :]], device=self.device)
+                taps = verdict.taps.to(self.cache.kv) if self.unread else self.cache.kv.new_zeros(lengths[row], 0)
+                anchors[row] = [output[0, -1] for output in self.cache.fill(self.settle, row, 0, tokens, taps[None])]
+        state, hidden = (torch.stack([anchors[row][part] for row in range(len(ends))])[:, None] for part in (0, 1))
+        seeds = torch.tensor([verdict.seed for verdict in verdicts], device=self.device)
+        sight = torch.empty(len(ends), 1, 0, dtype=torch.bool, device=self.device)
+        return Batch(self, settings, self.cache.view(lengths), seeds), Rows(state, self.drafter.head(hidden), sight)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Requests whose cache is repaired up to their anchors. Deeper rows go into the scratch slots after them."""
+
+    runner: DraftRunner
+    settings: DecodeSettings
+    view: View
+    seeds: Tensor
+
+    def only(self, requests: list[int], anchors: Rows) -> tuple["Batch", Rows]:
+        if len(requests) == len(self.seeds):
+            return self, anchors
+        index = torch.tensor(requests, device=self.seeds.device)
+        view = self.view.copy_of(index, self.settings.depth * self.settings.width)
+        return Batch(self.runner, self.settings, view, self.seeds[index]), Rows(*(part[index] for part in anchors))
+
+    def extend(self, rows: Rows, parents: Tensor | None, tokens: Tensor) -> Rows:
+        """One depth more: each of `tokens` follows the row that `parents` names, or by default its own."""
+        state, sight = rows.state, rows.sight
+        if parents is not None:
+            state, sight = pick(state, parents), pick(sight, parents)
+        requests, width = tokens.shape
+        own = torch.eye(width, dtype=torch.bool, device=tokens.device).expand(requests, width, width)
+        sight = torch.cat([sight, own], dim=-1)
+        state, logits = self.view.run(self.runner.step, sight, tokens, state)
+        return Rows(state, logits, sight)
+
+    def glue(self, anchors: Rows, drafts: list[Draft], saved: list[Tensor | None]) -> Rows:
+        """A row for each node of the drafts just sent, node 0 being the anchor.
+
+        Where the states that the nodes took in drafting are `saved`, one pass does. Otherwise each pass makes
+        one more depth right, so K passes unroll afresh.
+        """
+        device = self.seeds.device
+        tokens, parents = torch.tensor([[d.tokens, d.parents] for d in drafts], device=device).unbind(1)
+        sight = lineages(drafts, device)[:, :, 1:]
+        fresh = anchors.state.expand(-1, tokens.shape[1], -1)
+        carried = torch.stack([own if states is None else states for own, states in zip(fresh, saved, strict=True)])
+        keep = (torch.tensor([states is not None for states in saved], device=device)[:, None] & (parents > 0))[
+            ..., None
+        ]
+        unrolls = self.runner.drafter.taps and any(states is None for states in saved)
+        for _ in range(self.settings.depth if unrolls else 1):
+            state, logits = self.view.run(self.runner.step, sight[:, 1:], tokens, torch.where(keep, carried, fresh))
+            state = torch.cat([anchors.state, state], dim=1)
+            fresh = pick(state, parents)
+        return Rows(state, torch.cat([anchors.logits, logits], dim=1), sight)
+
+    def positions(self, rows: Rows) -> Tensor:
+        """Where in its text the token stands that each row predicts."""
+        return (self.view.lengths + self.runner.unread)[:, None] + rows.sight.sum(-1)
+
+    def foresee(self, rows: Rows) -> Tensor:
+        """Logits of the token that the target will choose. Shared noise is known beforehand, so it counts."""
+        if not self.settings.shares_noise:
+            return rows.logits
+        luck = noise.gumbel(noise.keys(self.seeds, self.positions(rows)), self.runner.drafter.vocabulary)
+        return (warp(rows.logits, self.settings) + luck) * self.settings.temperature

@@ -1,0 +1,231 @@
+"""A target and a drafter, loaded and ready to decode."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Self
+
+import torch
+from tokenizers.decoders import DecodeStream
+
+from foredraft.inference.calibration import Costs, timer
+from foredraft.inference.loading import load_drafter, load_verifier
+from foredraft.inference.loop import decode, finished, room
+from foredraft.inference.messages import Answer, Request, Span, request_seed
+from foredraft.inference.placement import Placement
+from foredraft.inference.profile import fit_profile
+from foredraft.inference.remote import RemoteSpeculator
+from foredraft.inference.replay import Recording, record
+from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculation import wave_size
+from foredraft.inference.speculator import Speculator
+from foredraft.models.chat import Messages, check_fits, encode_prompt
+from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint, open_checkpoint
+from foredraft.models.drafter import Profile
+from foredraft.models.errors import ForedraftError
+from foredraft.models.hardware import running_on
+from foredraft.models.settings import TargetSettings
+from foredraft.models.source import Source
+
+log = logging.getLogger(__name__)
+
+# A language model comes without a profile, so one is fitted on the target's answers to these.
+CALIBRATION_PROMPTS = (
+    "Why does bread go stale faster in the fridge?",
+    "Write a function that merges two sorted lists.",
+    "A tank fills at 12 litres a minute and leaks 3. How long until it holds 180 litres?",
+    "Draft a short note that moves a meeting to Thursday.",
+    "Compare renting and buying a bicycle for a summer.",
+    "Tell a story about a lighthouse keeper's cat.",
+)
+
+
+def open_models(
+    checkpoint: str | None, target: str | None, modes: Sequence[str]
+) -> tuple[Source, Checkpoint | LanguageModelCheckpoint | None]:
+    """Check the names, without loading any weights."""
+    if checkpoint is not None:
+        opened = open_checkpoint(checkpoint, target)
+        return opened.target, opened
+    if target is None or set(modes) != {"ar"}:
+        raise ForedraftError("checkpoint is not set: name a drafter, or decode in mode ar alone with target.name")
+    return Source(target), None
+
+
+def make_request(source: Source, prompt: list[int], max_new_tokens: int, seed: int, origin: str) -> Request:
+    check_fits(source, prompt, origin)
+    return Request(prompt, min(max_new_tokens, source.context - len(prompt)), source.stop_tokens, seed)
+
+
+class Engine:
+    """Decodes in `settings.mode`, or in any of `modes`. Close it, or use `with`: ssd starts a process."""
+
+    def __init__(
+        self,
+        checkpoint: str | None = None,
+        settings: DecodeSettings | None = None,
+        target: TargetSettings | None = None,
+        modes: Sequence[str] | None = None,
+    ) -> None:
+        self.settings, self.target = settings or DecodeSettings(), target or TargetSettings()
+        modes = modes or [self.settings.mode]
+        self.source, self.checkpoint = open_models(checkpoint, self.target.name, modes)
+        self.placement = Placement.choose(self.target, self.settings)
+        self._name, self._remote = checkpoint, None
+        self._plans: dict[str, tuple[DecodeSettings, int | None]] = {}
+        try:
+            if "ssd" in modes:
+                self._remote = self._start_remote()
+            self.verifier = load_verifier(
+                self.source, self.settings.dtype, self.placement.verifier, self.target.compile
+            )
+            if self._remote:
+                self._remote.connect(self.profile)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._remote:
+            self._remote.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def request(self, prompt: str | Messages, seed: int = 0, index: int = 0) -> Request:
+        tokens = encode_prompt(self.source, prompt)
+        return make_request(self.source, tokens, self.settings.max_new_tokens, request_seed(seed, index), "prompt")
+
+    def generate(self, prompts: Sequence[str | Messages], seed: int = 0) -> list[Answer]:
+        return finished(self.run([self.request(prompt, seed, index) for index, prompt in enumerate(prompts)]))
+
+    def text(self, answer: Answer) -> str:
+        return self.source.tokenizer.decode(answer.tokens, skip_special_tokens=True)
+
+    def stream(self, prompt: str | Messages, seed: int = 0) -> Iterator[tuple[str, Answer]]:
+        """Each round's new text, with the answer so far. A character split over tokens waits until it is whole."""
+        decoder, tokenizer = DecodeStream(skip_special_tokens=True), self.source.tokenizer.backend_tokenizer
+        seen = 0
+        for answer in self.run([self.request(prompt, seed)]):
+            pieces = [decoder.step(tokenizer, token) for token in answer.tokens[seen:]]
+            seen = len(answer.tokens)
+            yield "".join(filter(None, pieces)), answer
+
+    def run(
+        self, requests: Sequence[Request], settings: DecodeSettings | None = None, trace: list[Span] | None = None
+    ) -> Iterator[Answer]:
+        """Yield answers as they grow. `settings` may differ from the engine's in all but dtype and placement."""
+        settings, fast_from = self.plan(settings or self.settings)
+        speculator = self._speculator(settings.mode)
+        if speculator and self.checkpoint:
+            self.verifier.configure(settings, self.checkpoint.taps, speculator.vocabulary)
+        else:
+            self.verifier.configure(settings)
+        try:
+            with running_on(self.placement.verifier_cores if settings.mode == "ssd" else None):
+                yield from decode(requests, settings, self.verifier, speculator, fast_from, trace)
+        except torch.OutOfMemoryError as error:
+            raise ForedraftError(
+                "out of memory: lower decode.batch_size, decode.max_new_tokens, decode.budget or decode.nodes"
+            ) from error
+
+    def warm_up(self, requests: Sequence[Request], settings: DecodeSettings) -> None:
+        """Allocate the caches that `requests` need, and pay what only the first rounds cost."""
+        settings, fast_from = self.plan(settings)
+        speculator = self._speculator(settings.mode)
+        rows, slots = room(requests, settings, speculator is not None)
+        self.verifier.cache.reserve(rows, slots)
+        if speculator:
+            speculator.begin(settings, rows, slots, fast_from)
+        short = [Request(each.prompt[:32], min(each.max_new_tokens, 24)) for each in requests[:rows]]
+        finished(self.run(short, settings))
+
+    @property
+    def speculator_lost(self) -> bool:
+        return self._remote is not None and self._remote.lost is not None
+
+    def plan(self, settings: DecodeSettings) -> tuple[DecodeSettings, int | None]:
+        """`settings` with each `auto` chosen, and the batch size from which a miss gets the fast fallback."""
+        ssd = settings.mode == "ssd"
+        tunes = settings.mode != "ar" and (settings.k == "auto" or (ssd and settings.budget == "auto"))
+        switches = ssd and settings.fallback == "auto" and settings.batch_size > 1
+        if not tunes and not switches:
+            return settings, None
+        if (key := repr(settings)) not in self._plans:
+            costs = self._costs(ssd)
+            chosen = costs.choose(settings) if tunes else settings
+            self._plans[key] = plan = chosen, costs.fast_from(chosen) if switches else None
+            self._plans[repr(chosen)] = plan
+            log.info("Calibrated %s: k=%s%s", chosen.mode, chosen.k, f", budget={chosen.budget}" * ssd)
+        return self._plans[key]
+
+    def record(self, answers: Sequence[Answer]) -> list[Recording]:
+        self.verifier.configure(self.settings, self._drafter().taps)
+        return [record(self.verifier, a.request.prompt, a.tokens, a.request.seed) for a in answers]
+
+    @cached_property
+    def profile(self) -> Profile:
+        if stored := self._drafter().profile:
+            return stored
+        greedy = DecodeSettings(mode="ar", batch_size=len(CALIBRATION_PROMPTS))
+        prompts = [encode_prompt(self.source, prompt)[: self.source.context // 2] for prompt in CALIBRATION_PROMPTS]
+        requests = [make_request(self.source, prompt, 48, 0, "a calibration prompt") for prompt in prompts]
+        return fit_profile(self.inline.drafter, self.record(finished(self.run(requests, greedy))), greedy)[0]
+
+    @cached_property
+    def inline(self) -> Speculator:
+        """The speculator of sd and of replay: in this process, beside the target."""
+        return self._load_speculator(self.placement.verifier)
+
+    def _load_speculator(self, device: torch.device) -> Speculator:
+        return Speculator(load_drafter(self._drafter(), self.settings.dtype, device, self.target.compile))
+
+    def _drafter(self) -> Checkpoint | LanguageModelCheckpoint:
+        if self.checkpoint is None:
+            raise ForedraftError("checkpoint is not set, and only mode ar works without a drafter")
+        return self.checkpoint
+
+    def _speculator(self, mode: str) -> Speculator | RemoteSpeculator | None:
+        if mode == "ssd" and self._remote is None:
+            self._remote = self._start_remote()
+            self._remote.connect(self.profile)
+        return self._remote if mode == "ssd" else self.inline if mode == "sd" else None
+
+    def _start_remote(self) -> RemoteSpeculator:
+        self._drafter()
+        if self.placement.shared:
+            log.warning(
+                "ssd has no second device here: both sides share %s, so it will be slow.", self.placement.verifier
+            )
+        return RemoteSpeculator(
+            checkpoint=self._name,
+            target=self.source.name,
+            dtype=self.settings.dtype,
+            device=str(self.placement.speculator),
+            cores=self.placement.speculator_cores,
+            compile=self.target.compile,
+        )
+
+    def _costs(self, ssd: bool) -> Costs:
+        """Each side is timed on the hardware that it has in this mode."""
+        place, profile = self.placement, self.profile
+        apart = ssd and place.speculator != place.verifier
+        runner = (self._load_speculator(place.speculator) if apart else self.inline).runner
+        self.verifier.configure(self.settings, self._drafter().taps)
+        state_width = runner.cache.sizes.hidden if runner.drafter.taps else 0
+
+        def tokens(*shape: int, device: torch.device = place.verifier) -> list[torch.Tensor]:
+            return [torch.zeros(shape, dtype=torch.long, device=device)]
+
+        def rows(*shape: int) -> list[torch.Tensor]:
+            return [*tokens(*shape, device=runner.device), runner.cache.kv.new_ones(*shape, state_width)]
+
+        return Costs(
+            profile,
+            timer(self.verifier.cache, self.verifier.judge, tokens, place.verifier_cores if ssd else None),
+            timer(runner.cache, runner.step, rows, place.speculator_cores if ssd else None),
+            wave_size(runner.device),
+        )

@@ -1,0 +1,185 @@
+"""The evaluation stage: every mode on the same prompts, in one run."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from foredraft.inference import metrics
+from foredraft.inference.engine import Engine, make_request, open_models
+from foredraft.inference.messages import Answer, Prompt, Request, Span, request_seed
+from foredraft.inference.placement import Placement
+from foredraft.inference.progress import progress
+from foredraft.inference.replay import BATCH_SIZE, replay
+from foredraft.inference.results import read_results, write_results
+from foredraft.inference.settings import DecodeSettings, EvalSettings
+from foredraft.inference.timeline import handoff, timeline
+from foredraft.models.errors import ForedraftError
+from foredraft.models.hardware import running_on
+from foredraft.models.settings import TargetSettings
+
+log = logging.getLogger(__name__)
+
+
+class Arm(NamedTuple):
+    """One way to decode the prompts."""
+
+    mode: str
+    batch_size: int
+    confined: bool = False  # to the cores that ssd's verifier has
+
+
+@dataclass
+class Evaluation:
+    prompts: list[Prompt]
+    decode: DecodeSettings
+    settings: EvalSettings
+    target: TargetSettings
+    seed: int
+
+    def __post_init__(self) -> None:
+        """Refuse what cannot work now, which under `run` is before training."""
+        self.placement = Placement.choose(self.target, self.decode)
+        if self.settings.verifier_share and self.placement.verifier_cores is None:
+            raise ForedraftError(
+                "eval.verifier_share is for the CPU: on a device, ar and sd already have only the verifier's"
+            )
+        if self._sweep(self.decode) and self.decode.temperature > 0 and not self.decode.shares_noise:
+            raise ForedraftError("eval.sweep replays recorded answers, which decode.sampler=rejection does not allow")
+        if self._sweep(self.decode) and self.settings.modes == ["ar"]:
+            raise ForedraftError("eval.sweep needs sd or ssd among eval.modes")
+
+    def run(self, checkpoint: str | None, out: Path, reuse: bool) -> dict[str, Any]:
+        source, opened = open_models(checkpoint, self.target.name, self.settings.modes)
+        identity = {
+            "prompts": hashlib.sha256(repr(self.prompts).encode()).hexdigest()[:16],
+            "drafter": opened and opened.digest,
+            "target": source.fingerprint,
+            "hardware": {mode: self.placement.describe(mode) for mode in self.settings.modes},
+            "compile": self.target.compile,
+            "seed": self.seed,
+            "decode": asdict(self.decode),
+            "eval": asdict(self.settings),
+        }
+        if (
+            reuse
+            and (earlier := read_results(out))
+            and earlier.get("settings") == identity
+            and not earlier["speculator_lost"]
+        ):
+            log.info("Reusing the finished %s", out / "results.json")
+            return earlier
+
+        limit, start = self.decode.max_new_tokens, perf_counter()
+        requests = [
+            make_request(source, prompt.tokens, limit, request_seed(self.seed, index), f"prompt {index}")
+            for index, prompt in enumerate(self.prompts)
+        ]
+        with Engine(checkpoint, self.decode, self.target, self.settings.modes) as engine:
+            arms = {
+                arm: engine.plan(replace(self.decode, mode=arm.mode, batch_size=arm.batch_size))[0]
+                for arm in self._arms()
+            }
+            for arm in sorted(arms, key=lambda arm: -arm.batch_size):
+                with self._hardware(arm):
+                    engine.warm_up(requests, arms[arm])
+            results = {"prompts": len(requests), "target": source.name, "checkpoint": checkpoint}
+            results["setup_seconds"] = perf_counter() - start
+            trace: list[Span] = []
+            answers = self._measure(engine, requests, arms, trace)
+            main = {mode: answers[Arm(mode, self.decode.batch_size)] for mode in self.settings.modes}
+            results |= self._figures(answers, arms)
+            results |= {
+                "timeline": timeline(trace),
+                "handoff": handoff(trace),
+                "speculator_lost": engine.speculator_lost,
+            }
+            drafting = [arms[Arm(mode, self.decode.batch_size)] for mode in ("ssd", "sd") if mode in main]
+            results["sweep"] = self._replay(engine, next(iter(main.values())), drafting[0]) if drafting else []
+        results["versions"] = {package: version(package) for package in ("foredraft", "torch", "transformers")}
+        results["settings"] = identity
+        write_results(out, results, self.prompts, main, source.tokenizer)
+        return results
+
+    def _arms(self) -> list[Arm]:
+        modes, size = self.settings.modes, self.decode.batch_size
+        arms = [Arm(mode, each) for each in dict.fromkeys([size, *self.settings.batch_sizes]) for mode in modes]
+        return arms + [Arm(mode, size, True) for mode in modes if self.settings.verifier_share and mode != "ssd"]
+
+    def _hardware(self, arm: Arm) -> Any:
+        return running_on(self.placement.verifier_cores if arm.confined else None)
+
+    def _measure(
+        self, engine: Engine, requests: list[Request], arms: dict[Arm, DecodeSettings], trace: list[Span]
+    ) -> dict[Arm, list[Answer]]:
+        """At batch 1 the arms take turns prompt by prompt, so that a machine's drift hits them all alike."""
+        turns = [(arm, [index]) for index in range(len(requests)) for arm in arms if arm.batch_size == 1]
+        turns += [(arm, list(range(len(requests)))) for arm in arms if arm.batch_size > 1]
+        answers: dict[Arm, dict[int, Answer]] = {arm: {} for arm in arms}
+        with progress("evaluate", len(requests) * len(arms), "answer") as bar:
+            for arm, indices in turns:
+                traced = trace if arm == Arm("ssd", self.decode.batch_size) else None
+                with self._hardware(arm):
+                    for answer in engine.run([requests[index] for index in indices], arms[arm], traced):
+                        if answer.done:
+                            answers[arm][indices[answer.index]] = answer
+                            bar.update()
+        return {arm: [found[index] for index in sorted(found)] for arm, found in answers.items()}
+
+    def _figures(self, answers: dict[Arm, list[Answer]], arms: dict[Arm, DecodeSettings]) -> dict[str, Any]:
+        def table(batch_size: int, indices: Sequence[int], confined: bool = False) -> dict[str, Any]:
+            group = [
+                arm for arm in arms if arm.batch_size == batch_size and (arm.confined == confined or arm.mode == "ssd")
+            ]
+            chosen = {arm.mode: [answers[arm][index] for index in indices] for arm in group}
+            return {arm.mode: metrics.summarize(chosen[arm.mode], arms[arm], chosen.get("ar")) for arm in group}
+
+        size, everything = self.decode.batch_size, range(len(self.prompts))
+        categories: dict[str, list[int]] = {}
+        for index, prompt in enumerate(self.prompts):
+            if prompt.category is not None:
+                categories.setdefault(prompt.category, []).append(index)
+        steady = [index for index in everything if not metrics.loops(answers[next(iter(arms))][index].tokens)]
+        sizes = sorted({size, *self.settings.batch_sizes}) if self.settings.batch_sizes else []
+        return {
+            "modes": table(size, everything),
+            "categories": {
+                name: {"prompts": len(members), "modes": table(size, members)} for name, members in categories.items()
+            },
+            "without_loops": {"prompts": len(steady), "modes": table(size, steady) if steady else {}},
+            "verifier_share": table(size, everything, confined=True) if self.settings.verifier_share else {},
+            "batch_sizes": [{"batch_size": each, "modes": table(each, everything)} for each in sizes],
+        }
+
+    def _sweep(self, base: DecodeSettings) -> list[DecodeSettings]:
+        lists = {key: values for key, values in asdict(self.settings.sweep).items() if values}
+        try:
+            return [
+                replace(base, **dict(zip(lists, values, strict=True))) for values in product(*lists.values()) if lists
+            ]
+        except ForedraftError as error:
+            raise ForedraftError(f"in eval.sweep, {error}") from error
+
+    def _replay(self, engine: Engine, answers: list[Answer], base: DecodeSettings) -> list[dict[str, Any]]:
+        """The target reads each answer once. After that it is not needed, however many settings are tried."""
+        points = self._sweep(replace(base, fallback="fast" if base.fallback == "fast" else "redraft"))
+        if not points:
+            return []
+        engine.inline.drafter.profile = engine.profile
+        replayed: list[list[Answer]] = [[] for _ in points]
+        with progress("sweep", len(answers) * len(points), "answer") as bar:
+            for first in range(0, len(answers), BATCH_SIZE):
+                recordings = engine.record(answers[first : first + BATCH_SIZE])
+                for point, found in zip(points, replayed, strict=True):
+                    found += replay(recordings, engine.inline, point)
+                    bar.update(len(recordings))
+        return [
+            {key: getattr(point, key) for key in ("mode", *asdict(self.settings.sweep))}
+            | {"tokens_per_round": metrics.tokens_per_round(found), "hit_rate": metrics.hit_rate(found)}
+            for point, found in zip(points, replayed, strict=True)
+        ]

@@ -1,0 +1,95 @@
+"""What passes between the loop, the verifier and the speculator."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Prompt(NamedTuple):
+    text: str
+    tokens: list[int]
+    category: str | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    stop_tokens: frozenset[int] = frozenset()
+    seed: int = 0  # below 2**31
+
+
+def request_seed(*parts: object) -> int:
+    """A seed for one request of many, such as `request_seed(seed, index)`."""
+    return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest()) >> 1
+
+
+class Draft(NamedTuple):
+    """A tree of proposed tokens. Node 0 is the last settled token, and node i + 1 is `tokens[i]`."""
+
+    tokens: list[int]
+    parents: list[int]  # the node that each token follows; a chain has 0, 1, 2, ...
+    probabilities: Tensor | None = None  # [tokens, draft vocabulary], if the tokens were sampled
+    depth: int | None = None  # the drafter's depth at the first tokens; None if it had no part in them
+    hit: bool | None = None  # None if no outcome was guessed for this round
+
+
+NO_DRAFT = Draft([], [])
+
+
+class Verdict(NamedTuple):
+    """A round's outcome for one request. A request's first verdict has its whole prompt in `tokens`."""
+
+    request: int
+    seed: int
+    node: int  # the last accepted node
+    tokens: list[int]  # the accepted tokens, then the bonus token
+    taps: Tensor  # [rows, width]: for each token the position before it, so a prompt's first token has none
+
+
+class Round(NamedTuple):
+    draft: list[int]
+    accepted: int  # the round gave one token more
+    depth: int | None
+    hit: bool | None
+
+
+class Span(NamedTuple):
+    """A stretch of work, on a clock that all processes of a machine share."""
+
+    side: str
+    work: str
+    start: float
+    end: float
+
+
+@dataclass
+class Answer:
+    index: int
+    request: Request
+    tokens: list[int] = field(default_factory=list)  # new tokens only, the stop token included
+    rounds: list[Round] = field(default_factory=list)  # the first token comes from the prompt, not from a round
+    done: bool = False
+    seconds: float = 0.0  # its share of the batch's time
+    latency: float = 0.0  # from joining the batch to its last token
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.tokens)
+
+
+@lru_cache(maxsize=1024)
+def lineage(parents: tuple[int, ...], device: torch.device) -> Tensor:
+    """[node, other]: whether `other` is the node or one of its ancestors."""
+    rows = [[True] + [False] * len(parents)]
+    for node, parent in enumerate(parents, start=1):
+        rows.append([*rows[parent][:node], True, *rows[parent][node + 1 :]])
+    return torch.tensor(rows, device=device)
+
+
+def lineages(drafts: list[Draft], device: torch.device) -> Tensor:
+    return torch.stack([lineage(tuple(draft.parents), device) for draft in drafts])

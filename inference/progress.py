@@ -1,0 +1,19 @@
+"""Progress of a long stage, on stderr: how far, how fast, and the time left."""
+
+import os
+import sys
+
+from tqdm import tqdm
+
+
+def progress(stage: str, total: int, unit: str, done: int = 0) -> tqdm:
+    return tqdm(
+        desc=stage,
+        total=total,
+        initial=done,
+        unit=unit,
+        smoothing=0.02,
+        mininterval=0.5 if sys.stderr.isatty() else 20,  # a log file keeps every update
+        maxinterval=60,
+        disable=os.environ.get("RANK", "0") != "0",
+    )

@@ -1,0 +1,103 @@
+"""Choosing tokens from logits, and the one acceptance rule."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foredraft.inference import noise
+from foredraft.inference.messages import Draft
+from foredraft.inference.settings import DecodeSettings
+
+NUCLEUS = 512  # top-p looks among this many tokens first, because sorting them all costs as much as the model
+
+
+def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`scores.topk(count)`. The CPU's is not vectorised but its `amax` is, so find the best blocks first."""
+    block = math.gcd(scores.shape[-1], 128 if count == 1 else 32)
+    if not scores.is_cpu or block < 16 or scores.shape[-1] < 8 * count * block or scores.numel() < 16384:
+        return _top(scores, count)
+    blocks = scores.unflatten(-1, (-1, block))
+    _, best = _top(blocks.amax(-1), count)
+    values, places = _top(blocks.gather(-2, best[..., None].expand(*best.shape, block)).flatten(-2), count)
+    return values, best.gather(-1, places // block) * block + places % block
+
+
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return scores.max(-1, keepdim=True) if count == 1 else scores.topk(count)  # max gives a tie to the first
+
+
+def argmax(scores: Tensor) -> Tensor:
+    return top(scores, 1)[1][..., 0]
+
+
+def candidates(logits: Tensor, settings: DecodeSettings) -> tuple[Tensor, Tensor | None]:
+    """Logits after temperature, top-k and top-p; with their columns, unless they are still all there."""
+    size, columns = logits.shape[-1], None
+    if settings.top_k is not None and settings.top_k < size:
+        logits, columns = top(logits, settings.top_k)
+    scores = logits.float() / settings.temperature
+    if settings.top_p == 1:
+        return scores, columns
+    total = scores.logsumexp(-1, keepdim=True)
+    if columns is None:
+        best, columns = scores.topk(min(NUCLEUS, size) if scores.is_cpu else size)
+        if best.shape[-1] < size and (best - total).exp().sum(-1).min() < settings.top_p:
+            best, columns = scores.topk(size)
+        scores = best
+    chances = (scores - total).exp()
+    return scores.masked_fill(chances.cumsum(-1) - chances >= settings.top_p, -torch.inf), columns
+
+
+def warp(logits: Tensor, settings: DecodeSettings) -> Tensor:
+    scores, columns = candidates(logits, settings)
+    if columns is None:
+        return scores
+    return scores.new_full(logits.shape, -torch.inf).scatter_(-1, columns, scores)
+
+
+def sample(logits: Tensor, keys: Tensor, settings: DecodeSettings) -> Tensor:
+    scores, columns = candidates(logits, settings)
+    if columns is None:
+        return argmax(scores + noise.gumbel(keys, torch.arange(scores.shape[-1], device=scores.device)))
+    return columns.gather(-1, argmax(scores + noise.gumbel(keys, columns))[..., None])[..., 0]
+
+
+def choose(
+    logits: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    drafts: list[Draft],
+    vocabulary: Tensor | None,
+    settings: DecodeSettings,
+) -> Tensor:
+    """The target's sampled token after each node, from logits [requests, nodes, vocabulary].
+
+    Against a fixed proposal that is a plain sample, which matches a drafted x with chance p(x). Against one
+    drawn from q it is x with chance min(1, p(x) / q(x)), and otherwise a sample of what p has more than q.
+    """
+    keys = noise.keys(seeds, positions)
+    if vocabulary is None or all(draft.probabilities is None for draft in drafts):
+        return sample(logits, keys, settings)
+    p = warp(logits, settings).softmax(-1)
+    q = torch.zeros_like(p)
+    for row, draft in enumerate(drafts):
+        if draft.probabilities is not None:
+            q[row, :-1, vocabulary] = draft.probabilities.to(q.device)
+    proposed = F.pad(torch.tensor([draft.tokens for draft in drafts], device=p.device), (0, 1))[..., None]
+    p_proposed, q_proposed = p.gather(-1, proposed)[..., 0], q.gather(-1, proposed)[..., 0]
+    luck = noise.uniform(noise.keys(seeds, positions, noise.ACCEPT))
+    accepted = (q_proposed > 0) & (luck * q_proposed < p_proposed)
+    excess = (p - q).clamp_(min=0).add_(p, alpha=1e-12)  # rounding can reject even where p equals q
+    otherwise = argmax(excess.log_() + noise.gumbel(keys, torch.arange(p.shape[-1], device=p.device)))
+    return torch.where(accepted, proposed[..., 0], otherwise)
+
+
+def accept(draft: Draft, chosen: list[int]) -> list[int]:
+    """The accepted path from node 0: step to a child for as long as one holds the target's choice."""
+    path = [0]
+    for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True), start=1):
+        if parent == path[-1] and token == chosen[parent]:
+            path.append(node)
+    return path

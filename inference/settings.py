@@ -1,0 +1,114 @@
+"""Settings under the keys `decode` and `eval`."""
+
+import math
+from dataclasses import dataclass, field
+
+from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
+from foredraft.models.hardware import DTYPES
+
+MODES = ("ar", "sd", "ssd")
+FANOUTS = ("ranked", "geometric", "uniform")
+LONGEST_DRAFT = 32
+LARGEST_TREE = 256
+LARGEST_BUDGET = 4096
+
+
+@dataclass
+class DecodeSettings:
+    mode: str = "ssd"
+    k: int | str = 5  # depth of a draft, or auto
+    width: int = 1  # above 1, drafts are trees that keep this many nodes growing at each depth
+    nodes: int | None = None  # tokens in a tree; null is k * width
+    budget: int | str = 16  # outcomes drafted ahead in a round of ssd, or auto
+    fanout: str = "ranked"
+    glue: str = "carried"
+    fallback: str = "auto"
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    sampler: str = "shared"
+    cache_aware: float = 1.0  # Saguaro's C
+    max_new_tokens: int = 128
+    batch_size: int = 1
+    dtype: str = "bfloat16"
+    speculator_device: str | None = None  # null: the accelerator after the target's, or else the target's
+    speculator_cores: int | None = None  # null: a quarter
+    timeout: float = 10.0  # seconds that the verifier waits for a draft before it goes on alone
+
+    def __post_init__(self) -> None:
+        require_choice("decode.mode", self.mode, *MODES)
+        require_choice("decode.fanout", self.fanout, *FANOUTS)
+        require_choice("decode.glue", self.glue, "carried", "fresh")
+        require_choice("decode.fallback", self.fallback, "auto", "redraft", "fast")
+        require_choice("decode.sampler", self.sampler, "shared", "rejection")
+        require_choice("decode.dtype", self.dtype, *DTYPES)
+        for key, value, most in ("k", self.k, LONGEST_DRAFT), ("budget", self.budget, LARGEST_BUDGET):
+            valid = value == "auto" or (isinstance(value, int) and 1 <= value <= most)
+            require(valid, f"decode.{key}", value, f"auto, or at least 1 and at most {most}")
+        require_at_least(1, "decode", width=self.width, top_k=self.top_k, batch_size=self.batch_size)
+        require_at_least(1, "decode", max_new_tokens=self.max_new_tokens, speculator_cores=self.speculator_cores)
+        require(0 <= self.temperature < math.inf, "decode.temperature", self.temperature, "0 or more")
+        require(0 < self.top_p <= 1, "decode.top_p", self.top_p, "above 0 and at most 1")
+        require(0 <= self.cache_aware <= 1, "decode.cache_aware", self.cache_aware, "from 0 to 1")
+        require(0 < self.timeout < math.inf, "decode.timeout", self.timeout, "above 0")
+        self._check_tree()
+        if self.cache_aware < 1 and not self.samples_drafts:
+            raise ForedraftError(
+                f"decode.cache_aware={self.cache_aware} needs sampled drafts: "
+                "set decode.sampler=rejection, decode.temperature above 0 and decode.width=1"
+            )
+
+    def _check_tree(self) -> None:
+        if self.k == "auto":
+            if self.width > 1 or self.nodes is not None:
+                raise ForedraftError("decode.k=auto chooses a chain: it needs decode.width=1 and decode.nodes=null")
+            return
+        most = min(self.width + (self.depth - 1) * self.width**2, LARGEST_TREE)
+        rule = f"from {self.k} to {most} with decode.k={self.k} and decode.width={self.width}"
+        require(self.depth <= self.size <= most, "decode.nodes", self.size, rule)
+
+    @property
+    def depth(self) -> int:
+        """K, once calibration has replaced `auto`."""
+        return int(self.k)
+
+    @property
+    def size(self) -> int:
+        return self.depth * self.width if self.nodes is None else self.nodes
+
+    @property
+    def shares_noise(self) -> bool:
+        return self.temperature > 0 and self.sampler == "shared"
+
+    @property
+    def samples_drafts(self) -> bool:
+        """Only a chain under rejection sampling is drawn at random. Any other draft is a fixed proposal."""
+        return self.temperature > 0 and self.sampler == "rejection" and self.width == 1
+
+
+@dataclass
+class SweepSettings:
+    """Values to try by replay, in every combination. An empty list keeps the value under `decode`."""
+
+    k: list[int] = field(default_factory=list)
+    budget: list[int] = field(default_factory=list)
+    fanout: list[str] = field(default_factory=list)
+    glue: list[str] = field(default_factory=list)
+
+
+@dataclass
+class EvalSettings:
+    path: str | None = None  # null: the built-in general prompts
+    column: str | None = None
+    split: str = "train"
+    limit: int | None = None
+    modes: list[str] = field(default_factory=lambda: list(MODES))
+    batch_sizes: list[int] = field(default_factory=list)  # also run every mode at these
+    verifier_share: bool = False  # also run ar and sd on just the cores that ssd's verifier has
+    sweep: SweepSettings = field(default_factory=SweepSettings)
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "eval", limit=self.limit)
+        known = 0 < len(self.modes) == len(set(self.modes) & set(MODES))
+        require(known, "eval.modes", self.modes, f"some of {', '.join(MODES)}, each once")
+        require(all(size >= 1 for size in self.batch_sizes), "eval.batch_sizes", self.batch_sizes, "at least 1")

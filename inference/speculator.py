@@ -1,0 +1,115 @@
+"""The drafter's side of a round."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from foredraft.inference.drafting import Batch, DraftRunner, Rows
+from foredraft.inference.fanout import Guesses
+from foredraft.inference.growth import Growth
+from foredraft.inference.lookup import Lookup
+from foredraft.inference.messages import Draft, Span, Verdict
+from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculation import SpeculationCache, wave_size
+from foredraft.models.drafter import Drafter
+from foredraft.models.errors import ForedraftError, require
+
+
+class Speculator:
+    """`propose` answers the verifier. Under ssd, `speculate` follows it and runs while the target verifies."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter, self.runner = drafter, DraftRunner(drafter)
+        self.vocabulary = drafter.vocabulary
+        self.spans: list[Span] = []
+
+    def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None = None) -> None:
+        """With `fast_from` or more requests in the batch, a miss gets the fast fallback."""
+        require(settings.width <= len(self.vocabulary), "decode.width", settings.width, "within the draft vocabulary")
+        self.settings = settings
+        self.fast_from = 1 if settings.fallback == "fast" else fast_from
+        roots = min(int(settings.budget), wave_size(self.runner.device)) if settings.mode == "ssd" else 1
+        self.runner.cache.reserve(rows, slots + roots * settings.depth * settings.width)
+        self.texts: dict[int, Lookup] = {}
+        self.ahead: SpeculationCache | None = None
+
+    def end(self) -> None:
+        self.texts, self.ahead = {}, None
+
+    def propose(self, verdicts: list[Verdict]) -> list[Draft]:
+        """`verdicts` has one entry for each request in the batch. Those that it lacks have left."""
+        guessed = self.texts.keys() if self.ahead else ()
+        self.texts = {verdict.request: self.texts.get(verdict.request) or Lookup() for verdict in verdicts}
+        for verdict in verdicts:
+            self.texts[verdict.request].tokens += verdict.tokens
+        self.verdicts, self._repaired = verdicts, None
+
+        hits = self.ahead.look_up(verdicts) if self.ahead else {}
+        fast = self.fast_from is not None and len(verdicts) >= self.fast_from
+        requests = [verdict.request for verdict in verdicts]
+        rows = [
+            row for row, request in enumerate(requests) if request not in hits and not (fast and request in guessed)
+        ]
+        found = hits | self._redraft(rows)
+
+        self.sent: list[Draft] = []
+        self.states: list[Tensor | None] = []
+        for request in requests:
+            draft, states = found.get(request) or (
+                self.texts[request].draft(self.settings.depth, self.settings.size),
+                None,
+            )
+            self.sent.append(draft._replace(hit=request in hits if request in guessed else None))
+            self.states.append(states if self.settings.glue == "carried" else None)
+        return self.sent
+
+    def speculate(self, answered: Callable[[], bool]) -> None:
+        """Draft ahead until all outcomes are drafted, or the verifier has `answered`."""
+        with self.timed("glue"):
+            batch, anchors = self._repair()
+            glue = batch.glue(anchors, self.sent, self.states)
+            device = self.runner.device
+            tokens, parents = torch.tensor([[d.tokens, d.parents] for d in self.sent], device=device).unbind(1)
+            sent = self.runner.columns[tokens]
+            guesses = Guesses.make(batch.foresee(glue), sent, parents, glue.sight, self.guess_count())
+            nodes, columns = guesses.best(self.score(guesses), int(self.settings.budget))
+            self.ahead = SpeculationCache(batch, list(self.texts), glue, nodes, self.vocabulary[columns])
+        with self.timed("branches"):
+            self.ahead.fill(answered)
+
+    def guess_count(self) -> int:
+        """Guesses at each node: one node may get the whole budget."""
+        return int(self.settings.budget)
+
+    def score(self, guesses: Guesses) -> Tensor:
+        profile = self.drafter.profile
+        if self.settings.fanout == "uniform":
+            return guesses.uniform()
+        if profile is None:
+            raise ForedraftError(f"decode.fanout={self.settings.fanout} needs a drafter that has been validated")
+        if self.settings.fanout == "geometric":
+            return guesses.geometric(profile)
+        return guesses.ranked(profile.temperature, profile.acceptance if self.settings.samples_drafts else 0.0)
+
+    def _repair(self) -> tuple[Batch, Rows]:
+        if self._repaired is None:
+            ends = [len(text.tokens) for text in self.texts.values()]
+            self._repaired = self.runner.repair(self.verdicts, ends, self.settings)
+        return self._repaired
+
+    def _redraft(self, rows: list[int]) -> dict[int, tuple[Draft, Tensor]]:
+        if not rows:
+            return {}
+        with self.timed("draft"):
+            batch, anchors = self._repair()
+            growth = Growth(*batch.only(rows, anchors)).finish()
+            return {self.verdicts[row].request: growth.draft(place, 0, 0) for place, row in enumerate(rows)}
+
+    @contextmanager
+    def timed(self, work: str) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self.spans.append(Span("drafter", work, start, perf_counter()))

@@ -1,0 +1,111 @@
+"""The target's side of a round: read prompts, and judge drafts in one pass."""
+
+from collections.abc import Iterator, Sequence
+from os.path import commonprefix
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foredraft.inference.cache import Cache
+from foredraft.inference.messages import NO_DRAFT, Answer, Draft, Request, Verdict, lineages
+from foredraft.inference.sampling import accept, argmax, choose
+from foredraft.inference.settings import DecodeSettings
+from foredraft.models.layers import Context
+from foredraft.models.target import Target
+
+PADDED_PROMPT_TOKENS = 1024  # prompts that join together are read together, up to this many tokens
+
+
+class Verifier:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.cache = Cache(target.stack)
+        self.device = self.cache.device
+        self.configure(DecodeSettings())
+
+    def configure(self, settings: DecodeSettings, taps: tuple[int, ...] = (), vocabulary: Tensor | None = None) -> None:
+        """`taps` and `vocabulary` are the drafter's, if there is one."""
+        self.settings, self.taps = settings, taps
+        self.vocabulary = None if vocabulary is None else vocabulary.to(self.device)
+        self._read, self.judge = _Pass(self.target, taps, head=False), _Pass(self.target, taps, head=True)
+
+    def begin(self, requests: Sequence[Request], rows: int, slots: int) -> None:
+        self.cache.reserve(rows, slots)
+        # What all prompts start with, a system prompt as a rule, is read once for all the rows of a batch.
+        shared = commonprefix([request.prompt[:-1] for request in requests]) if rows > 1 else []  # type: ignore[type-var]
+        self.shared, self.shared_taps = len(shared), None
+        if shared:
+            _, taps = self.cache.fill(self._read, 0, 0, torch.tensor([shared], device=self.device))
+            self.shared_taps = taps[0]
+            self.cache.kv[:, 1:rows, :, :, : self.shared] = self.cache.kv[:, :1, :, :, : self.shared]
+
+    def join(self, active: list[Answer], joining: list[Answer]) -> list[Verdict]:
+        self.cache.arrange([answer.index for answer in active + joining])
+        verdicts: list[Verdict] = []
+        for group in self._groups(joining):
+            prompts = [answer.request.prompt[self.shared :] for answer in group]
+            tokens = torch.tensor([p + [0] * (max(map(len, prompts)) - len(p)) for p in prompts], device=self.device)
+            states, taps = self.cache.fill(self._read, len(active) + len(verdicts), self.shared, tokens)
+            last = states[list(range(len(group))), [len(prompt) - 1 for prompt in prompts]]
+            drafts = [NO_DRAFT] * len(group)
+            chosen = self._choose(self.target.head(last[:, None]), group, drafts, lineages(drafts, self.device))
+            for answer, prompt, own, (token,) in zip(group, prompts, taps, chosen, strict=True):
+                own = own[: len(prompt)]
+                own = own if self.shared_taps is None else torch.cat([self.shared_taps, own])
+                verdicts.append(Verdict(answer.index, answer.request.seed, 0, [*answer.request.prompt, token], own))
+        return verdicts
+
+    def _groups(self, joining: list[Answer]) -> Iterator[list[Answer]]:
+        group: list[Answer] = []
+        for answer in joining:
+            longest = max(member.length for member in [*group, answer]) - self.shared
+            if group and longest * (len(group) + 1) > PADDED_PROMPT_TOKENS:
+                yield group
+                group = []
+            group.append(answer)
+        yield group
+
+    def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]:
+        self.cache.arrange([answer.index for answer in active])
+        rows = [[answer.tokens[-1], *draft.tokens] for answer, draft in zip(active, drafts, strict=True)]
+        sight = lineages(drafts, self.device)
+        view = self.cache.view([answer.length - 1 for answer in active])
+        logits, taps = view.run(self.judge, sight, torch.tensor(rows, device=self.device))
+        verdicts = []
+        for row, chosen in enumerate(self._choose(logits, active, drafts, sight)):
+            answer, path = active[row], accept(drafts[row], chosen)
+            if path[-1] < len(path):
+                own = taps[row, : len(path)]
+            else:  # a tree's path is scattered over its nodes: close the gaps
+                own, tail = taps[row, path], self.cache.kv[:, row, :, :, answer.length - 1 :]
+                tail[..., : len(path), :] = tail[..., path, :]
+            verdicts.append(Verdict(answer.index, answer.request.seed, path[-1], [chosen[n] for n in path], own))
+        return verdicts
+
+    def _choose(self, logits: Tensor, answers: list[Answer], drafts: list[Draft], sight: Tensor) -> list[list[int]]:
+        if self.settings.temperature == 0:
+            return argmax(logits).tolist()
+        seeds, ends = torch.tensor([[a.request.seed, a.length] for a in answers], device=self.device).unbind(1)
+        positions = ends[:, None] + sight.sum(-1) - 1
+        return choose(logits, seeds, positions, drafts, self.vocabulary, self.settings).tolist()
+
+    @torch.no_grad()
+    def features(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The normed last state and the taps at every position of a known text."""
+        padded = [*tokens, *[0] * (-len(tokens) % 16)]
+        self.cache.reserve(1, len(padded))
+        states, taps = self.cache.fill(self._read, 0, 0, torch.tensor([padded], device=self.device))
+        return states[0, : len(tokens)], taps[0, : len(tokens)]
+
+
+class _Pass(NamedTuple):
+    """A step of the target. Equal passes compare equal, so their CUDA graphs outlive a change of mode."""
+
+    target: Target
+    taps: tuple[int, ...]
+    head: bool
+
+    def __call__(self, context: Context, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        state, taps = self.target(tokens, context, self.taps)
+        return self.target.head(state) if self.head else state, taps
