@@ -109,9 +109,7 @@ def _json_rows(text: IO[str], name: str) -> Rows:
     whole = _checked(text.read(), name, 1)
     first, _, rest = whole.strip().partition("\n")
     # `Dataset.to_json` and others write JSONL under this suffix.
-    if not first or (
-        first.rstrip().endswith("}") and first.startswith("{") and rest.lstrip().startswith("{")
-    ):
+    if not first or (first.rstrip().endswith("}") and first.startswith("{") and rest.lstrip().startswith("{")):
         yield from _jsonl_rows(io.StringIO(whole), name)
         return
     document = _parsed(whole, name, 1)
@@ -178,6 +176,4 @@ def _find_header(head: list[str], name: str, key: str, column: str | None) -> tu
                     raise ForedraftError(f"{name}, line {index + 1}: two columns are named {twice[0]!r}")
                 return index, separator, header
     fix = f"add a header line, or name the column with {key}.column"
-    raise ForedraftError(
-        f"{name}, line 1: no {column or 'prompt'!r} column in {head[0].strip()!r:.200}; {fix}"
-    )
+    raise ForedraftError(f"{name}, line 1: no {column or 'prompt'!r} column in {head[0].strip()!r:.200}; {fix}")

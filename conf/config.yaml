@@ -1,0 +1,21 @@
+# The defaults are those of conf/schema.py.
+defaults:
+  - schema
+  - drafter: eagle3
+  - objective: ssd
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - _self_
+
+hydra:
+  # Each command writes into `out` alone.
+  run:
+    dir: .
+  output_subdir: null
+  sweep:
+    dir: ${out}
+    subdir: .
+  help:
+    app_name: foredraft
+    header: ${oc.env:FOREDRAFT_USAGE}
+    footer: "--cfg job prints the settings, --multirun sweeps them, and --config-dir adds your own YAML files."

@@ -1,0 +1,3 @@
+# DeepSeek's module. It shares the target's whole head.
+kind: mtp
+vocabulary: null

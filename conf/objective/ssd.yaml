@@ -1,0 +1,2 @@
+# Each depth counts as often as SSD reaches it, out to 2K.
+name: ssd

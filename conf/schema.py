@@ -1,0 +1,33 @@
+"""Every setting, typed. The commands compose this through Hydra; from Python, build it directly."""
+
+from dataclasses import dataclass, field
+
+from foredraft.data.settings import DataSettings
+from foredraft.inference.settings import DecodeSettings, EvalSettings
+from foredraft.models.errors import require, require_choice
+from foredraft.models.export import FORMATS
+from foredraft.models.settings import DrafterSettings, TargetSettings
+from foredraft.train.settings import ObjectiveSettings, TrainSettings
+
+QUICK_START_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Config:
+    out: str = "runs/quickstart"
+    seed: int = 0
+    checkpoint: str | None = None
+    init: str | None = None
+    prompt: str | None = None
+    format: str = "vllm"
+    target: TargetSettings = field(default_factory=TargetSettings)
+    drafter: DrafterSettings = field(default_factory=DrafterSettings)
+    objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    decode: DecodeSettings = field(default_factory=DecodeSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**63, "seed", self.seed, "0 or more, and below 2**63")
+        require_choice("format", self.format, *FORMATS)

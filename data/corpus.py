@@ -1,0 +1,89 @@
+"""The answers on disk: shards of token ids, exactly as the target produced them."""
+
+import hashlib
+import json
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from foredraft.models.errors import ForedraftError, first_line
+from foredraft.models.files import atomic, read_json
+
+FORMAT_VERSION = 1
+
+
+class Sample(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+
+
+def shard_path(folder: Path, number: int) -> Path:
+    return folder / f"shard-{number:06}.safetensors"
+
+
+def prompt_hash(prompt: list[int]) -> int:
+    return int.from_bytes(hashlib.blake2s(np.array(prompt, np.int32).tobytes(), digest_size=7).digest())
+
+
+def write_shard(path: Path, samples: list[Sample], counts: dict[str, Counter[str]]) -> None:
+    index = [[len(prompt), len(answer), prompt_hash(prompt)] for prompt, answer in samples]
+    tokens = [token for prompt, answer in samples for token in prompt + answer]
+    tensors = {"index": np.array(index, np.int64).reshape(-1, 3), "tokens": np.array(tokens, np.int32)}
+    with atomic(path) as partial:
+        save_file(tensors, partial, {"counts": json.dumps(counts)})
+
+
+class Corpus:
+    """Only an index is held in memory. A prompt that occurs twice counts once, so no split can share one."""
+
+    def __init__(self, folder: Path, shards: int) -> None:
+        self.folder = folder
+        self.dropped: Counter[str] = Counter()
+        self.cut: Counter[str] = Counter()
+        rows = np.concatenate([self._index(shard) for shard in range(shards)])
+        _, first = np.unique(rows[:, 4], return_index=True)
+        self.dropped["repeats an earlier prompt"] += len(rows) - len(first)
+        self.dropped = +self.dropped
+        self._shards, self._starts, self.prompt_lengths, self.answer_lengths, self._hashes = rows[np.sort(first)].T
+
+    @classmethod
+    def open(cls, folder: Path) -> "Corpus":
+        summary = read_json(folder / "summary.json")
+        if summary["foredraft_format"] != FORMAT_VERSION:
+            raise ForedraftError(
+                f"{folder} has format version {summary['foredraft_format']}: upgrade Foredraft to read it"
+            )
+        return cls(folder, summary["shards"])
+
+    def _index(self, shard: int) -> np.ndarray:
+        path = shard_path(self.folder, shard)
+        try:
+            with safe_open(path, "np") as file:
+                index, counts = file.get_tensor("index"), json.loads(file.metadata()["counts"])
+        except (OSError, SafetensorError) as error:
+            raise ForedraftError(f"{path} cannot be read: {first_line(error)}") from error
+        self.dropped.update(counts["dropped"])
+        self.cut.update(counts["cut"])
+        lengths = index[:, 0] + index[:, 1]
+        return np.column_stack([np.full(len(index), shard), lengths.cumsum() - lengths, index])
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def __getitem__(self, index: int) -> Sample:
+        start, prompt, answer = (
+            int(column[index]) for column in (self._starts, self.prompt_lengths, self.answer_lengths)
+        )
+        with safe_open(shard_path(self.folder, self._shards[index]), "np") as file:
+            tokens = file.get_slice("tokens")[start : start + prompt + answer].tolist()
+        return Sample(tokens[:prompt], tokens[prompt:])
+
+    def split(self, validation: int) -> tuple[np.ndarray, np.ndarray]:
+        """Indices to train on and to validate on: at most a tenth, chosen by the prompt and not by any seed."""
+        order = np.argsort(self._hashes)
+        count = max(1, min(validation, len(self) // 10))
+        return np.sort(order[count:]), np.sort(order[:count])

@@ -1,0 +1,118 @@
+"""The `foredraft` command: one Hydra app for each stage."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from foredraft.models.errors import ForedraftError, first_line
+
+COMMANDS = {
+    "run": "data, train, evaluate and export in one go. With no overrides, the quick start",
+    "data": "prompts in, the target's own answers out",
+    "train": "train a drafter into OUT/drafter, or go on with a stopped run",
+    "evaluate": "measure a checkpoint: a table, results.json and report.html",
+    "generate": "stream one answer to a prompt",
+    "export": "write a checkpoint for another runtime",
+}
+USAGE = "usage: foredraft COMMAND [key=value ...] [--help]\n\n" + "\n".join(
+    f"  {name:10}{does}" for name, does in COMMANDS.items()
+)
+PATH_KEYS = ("out", "checkpoint", "init", "target.name", "data.path", "eval.path")
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help"):
+        print(USAGE)
+        return
+    if command not in COMMANDS:
+        _fail(f"unknown command {command}: choose one of {', '.join(COMMANDS)}")
+    sys.argv = [f"foredraft {command}", *map(_as_typed, arguments)]
+    try:
+        _app(command)()
+    except (ForedraftError, OSError) as error:
+        _fail(str(error))
+    except (HydraException, OmegaConfBaseException) as error:
+        _fail(_config_error(error))
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+
+
+def _app(command: str) -> Callable[[], Any]:
+    from foredraft import commands  # imports torch, which the usage text can do without
+    from foredraft.conf.schema import Config
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
+    os.environ["FOREDRAFT_USAGE"] = f"foredraft {command}: {COMMANDS[command]}"
+    ConfigStore.instance().store("schema", Config)
+
+    @hydra.main(config_path="pkg://foredraft.conf", config_name="config", version_base="1.3")
+    def app(composed: DictConfig) -> None:
+        _log_to_stderr()
+        config: Any = OmegaConf.to_object(composed)
+        if HydraConfig.get().mode == RunMode.MULTIRUN and not OmegaConf.is_interpolation(composed, "out"):
+            config.out = str(Path(config.out) / str(HydraConfig.get().job.num))
+        getattr(commands, command)(config)
+
+    return app
+
+
+def _as_typed(argument: str) -> str:
+    """Quote a prompt, and a path that Hydra's grammar cannot read, so that they arrive as the user typed them."""
+    key, _, value = argument.partition("=")
+    if key != "prompt" and key not in PATH_KEYS:
+        return argument
+    with suppress(OverrideParseException):
+        parsed = OverridesParser.create().parse_override(argument)
+        if key != "prompt":
+            return argument
+        if isinstance(parsed._value, QuotedString):
+            value = parsed._value.text
+    *before, last = value.split("${")
+    escaped = "".join(part + "\\" * (len(part) - len(part.rstrip("\\"))) + "\\${" for part in before) + last
+    return f"{key}={QuotedString(escaped, Quote.single).with_quotes()}"
+
+
+def _config_error(error: BaseException) -> str:
+    """Hydra's message names the override; OmegaConf's, behind it, says what is wrong with it."""
+    cause = error.__cause__ or error
+    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+        unknown = isinstance(cause, AttributeError | KeyError)
+        return f"unknown key {cause.full_key}" if unknown else f"{cause.full_key}: {first_line(cause)}"
+    if isinstance(error, OverrideParseException):
+        return f"cannot read the override {error.override}: {first_line(error)}"
+    options = getattr(error, "options", None)
+    return first_line(error) + (f"; choose one of {', '.join(options)}" if options else "")
+
+
+def _log_to_stderr() -> None:
+    from tqdm import tqdm
+    from transformers.utils import logging as transformers_logging
+
+    class AboveProgress(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            tqdm.write(self.format(record), file=sys.stderr)
+
+    transformers_logging.disable_progress_bar()
+    logger = logging.getLogger("foredraft")
+    logger.handlers, logger.propagate = [AboveProgress()], False
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(f"foredraft: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,56 @@
+"""What each command prints. Results go to stdout, and everything else to stderr."""
+
+import logging
+
+from foredraft import stages
+from foredraft.conf.schema import Config
+from foredraft.inference import metrics
+from foredraft.inference.engine import Engine, open_models
+from foredraft.inference.table import format_results
+from foredraft.models.chat import check_fits, encode_prompt
+from foredraft.models.errors import ForedraftError
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    outcome = stages.run(config)
+    if outcome.results:
+        print(format_results(outcome.results))
+    if outcome.serve_command:
+        print(f"\nServe it with:\n{outcome.serve_command}")
+
+
+def data(config: Config) -> None:
+    stages.data(config)
+
+
+def train(config: Config) -> None:
+    log.info("The best drafter is in %s", stages.train(config))
+
+
+def evaluate(config: Config) -> None:
+    if results := stages.evaluate(config):
+        print(format_results(results))
+
+
+def export(config: Config) -> None:
+    print(stages.export(config))
+
+
+def generate(config: Config) -> None:
+    if not config.prompt:
+        raise ForedraftError("prompt is not set: add prompt=TEXT")
+    source, _ = open_models(config.checkpoint, config.target.name, [config.decode.mode])
+    check_fits(source, encode_prompt(source, config.prompt), "prompt")
+    with Engine(config.checkpoint, config.decode, config.target) as engine:
+        engine.warm_up([engine.request(config.prompt)], config.decode)
+        for text, answer in engine.stream(config.prompt, config.seed):
+            print(text, end="\n" if answer.done else "", flush=True)
+    figures = {
+        "tokens a second": metrics.tokens_per_second([answer]),
+        "tokens a round": metrics.tokens_per_round([answer]),
+        "hit rate": metrics.hit_rate([answer]),
+    }
+    measured = ", ".join(f"{name} {value:.2f}" for name, value in figures.items() if value is not None)
+    log.info("%s: %d tokens, %s", config.decode.mode, len(answer.tokens), measured)

@@ -1,0 +1,169 @@
+"""The stages, as the commands run them and as Python calls them. Each checks all its input before long work."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from accelerate import Accelerator
+
+from foredraft.conf.schema import QUICK_START_TARGET, Config
+from foredraft.data.answering import DataPlan
+from foredraft.data.prompts import read_prompts
+from foredraft.inference.engine import open_models
+from foredraft.inference.evaluation import Evaluation
+from foredraft.inference.loading import load_verifier
+from foredraft.inference.messages import Prompt
+from foredraft.inference.settings import DecodeSettings
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.errors import ForedraftError
+from foredraft.models.export import check_exportable, export_drafter
+from foredraft.models.files import check_stamp, sole_writer, stamp
+from foredraft.models.hardware import keep_freed_memory, pick_device, return_freed_memory
+from foredraft.models.source import Source
+from foredraft.train.plan import TrainPlan
+from foredraft.train.tracking import trackers
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    checkpoint: Path
+    results: dict[str, Any] | None  # None on all ranks but the first
+    serve_command: str | None  # None if the drafter has no export in this format
+
+
+def run(config: Config) -> Outcome:
+    out, workshop = _out(config), _Workshop(config)
+    evaluation = _evaluation(config, workshop.source)
+    plan = workshop.plan_training()
+    with workshop.writing():
+        workshop.train(plan)
+        del workshop.verifier
+        return_freed_memory()
+        if not _first_rank():
+            return Outcome(out / "drafter", None, None)
+        trained = replace(config, checkpoint=str(out / "drafter"), out=str(out / "export"))
+        results = evaluation.run(trained.checkpoint, out, reuse=True)
+        try:
+            check_exportable(plan.drafter, config.format)
+        except ForedraftError as reason:
+            log.warning("Not exported: %s", reason)
+            return Outcome(out / "drafter", results, None)
+        return Outcome(out / "drafter", results, export(trained))
+
+
+def data(config: Config) -> Path:
+    """Returns the folder of answers."""
+    workshop = _Workshop(config)
+    with workshop.writing():
+        workshop.answer()
+    return _out(config) / "data"
+
+
+def train(config: Config) -> Path:
+    """Returns the folder of the best drafter. Runs the data stage first, if it is needed."""
+    workshop = _Workshop(config)
+    plan = workshop.plan_training()
+    with workshop.writing():
+        workshop.train(plan)
+    return _out(config) / "drafter"
+
+
+def evaluate(config: Config) -> dict[str, Any] | None:
+    """Returns what it wrote to `results.json`; on ranks other than the first, None."""
+    source, _ = open_models(config.checkpoint, config.target.name, config.eval.modes)
+    evaluation = _evaluation(config, source)
+    if not _first_rank():
+        return None
+    with sole_writer(_out(config)):
+        return evaluation.run(config.checkpoint, _out(config), reuse=False)
+
+
+def export(config: Config) -> str:
+    """Returns the command that serves the export."""
+    if config.checkpoint is None:
+        raise ForedraftError("checkpoint is not set: name the drafter to export")
+    return export_drafter(Checkpoint(config.checkpoint, config.target.name), config.format, _out(config))
+
+
+def _out(config: Config) -> Path:
+    out = Path(config.out).expanduser()
+    if out.is_file():
+        raise ForedraftError(f"out={config.out} is a file, not a folder")
+    return out
+
+
+def _first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _evaluation(config: Config, source: Source) -> Evaluation:
+    dropped: Counter[str] = Counter()
+    prompts: list[Prompt] = list(read_prompts(source, config.eval, "eval", dropped))
+    for reason, count in dropped.items():
+        log.warning("Left out of eval.path: %d (%s)", count, reason)
+    return Evaluation(prompts, config.decode, config.eval, config.target, config.seed)
+
+
+class _Workshop:
+    """What the data and training stages share: the ranks, the folder, and a target that is loaded at most once."""
+
+    def __init__(self, config: Config) -> None:
+        if config.checkpoint is not None:
+            raise ForedraftError("checkpoint is for evaluate, generate and export: to train from a drafter, set init")
+        self.config, self.out = config, _out(config)
+        self.init = Checkpoint(config.init, config.target.name, "init") if config.init else None
+        self.source = self.init.target if self.init else Source(config.target.name or QUICK_START_TARGET)
+        self.data = DataPlan(self.source, config.data, config.seed)
+        check_stamp(self.out / "data", self.data.stamp())
+        device = pick_device(config.target.device, "target.device")
+        self.verifier = cache(partial(load_verifier, self.source, device=device, compile=config.target.compile))
+        self.accelerator = Accelerator(cpu=device.type == "cpu", log_with=trackers(config.train.wandb))
+
+    def plan_training(self) -> TrainPlan:
+        config = self.config
+        k = config.objective.k or (DecodeSettings() if config.decode.k == "auto" else config.decode).depth
+        plan = TrainPlan(
+            self.data, config.drafter, config.objective, config.train, k, self.accelerator.num_processes, self.init
+        )
+        plan.check(self.out)
+        return plan
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        keep_freed_memory()
+        with sole_writer(self.out) if _first_rank() else nullcontext():
+            yield
+
+    def _begin(self, stage: str, settings: dict[str, Any]) -> bool:
+        """Whether there is work left in this stage."""
+        if (self.out / stage / "summary.json").exists():
+            log.info("Reusing the finished %s", self.out / stage)
+            return False
+        if _first_rank():
+            stamp(self.out / stage, settings)
+        self.accelerator.wait_for_everyone()
+        return True
+
+    def answer(self) -> None:
+        if self._begin("data", self.data.stamp()):
+            ranks, load = self.accelerator, partial(self.verifier, self.config.data.dtype)
+            self.data.write_shards(self.out / "data", load, ranks.process_index, ranks.num_processes)
+            ranks.wait_for_everyone()
+            if _first_rank():
+                self.data.finish(self.out / "data")
+            ranks.wait_for_everyone()
+
+    def train(self, plan: TrainPlan) -> None:
+        self.answer()
+        if self._begin("train", plan.stamp()):
+            if self.config.train.dtype != self.config.data.dtype:
+                self.verifier.cache_clear()
+            plan.run(self.out, partial(self.verifier, self.config.train.dtype), self.accelerator)
+            self.accelerator.wait_for_everyone()

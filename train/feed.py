@@ -1,0 +1,60 @@
+"""The batches of a run, in an order that follows from the seed alone, with the target run online."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foredraft.data.corpus import Corpus
+from foredraft.data.packing import Packed, fill, pack
+from foredraft.inference.verifier import Verifier
+from foredraft.train.settings import TrainSettings
+
+
+class Feed:
+    def __init__(self, corpus: Corpus, verifier: Verifier, settings: TrainSettings, seed: int, ranks: int) -> None:
+        self.corpus, self.verifier, self.settings, self.seed = corpus, verifier, settings, seed
+        self.training, self.validation = corpus.split(settings.validation_prompts)
+        self.groups_a_step = ranks * settings.accumulation
+        epochs = [sum(1 for _ in self._epoch(epoch)) for epoch in range(settings.epochs)]
+        self.steps = settings.steps or -(-sum(epochs) // self.groups_a_step)
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+        self._room = settings.memory_gb * 1e9 if self.steps * self.groups_a_step > epochs[0] else 0.0
+
+    def _epoch(self, epoch: int) -> Iterator[list[int]]:
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.training)
+        return fill(order, self.corpus.prompt_lengths + self.corpus.answer_lengths, self.settings.batch_tokens)
+
+    def from_step(self, first: int) -> Iterator[list[list[int]]]:
+        """For each step, the groups of samples of all ranks. Every rank always has as many as the others."""
+        groups = islice((group for epoch in count() for group in self._epoch(epoch)), first * self.groups_a_step, None)
+        return (list(islice(groups, self.groups_a_step)) for _ in range(first, self.steps))
+
+    def anchors(self, groups: list[list[int]]) -> int:
+        return sum(int(self.corpus.answer_lengths[index]) - 1 for group in groups for index in group)
+
+    def packed(self, group: list[int]) -> Packed:
+        samples = [self.corpus[index] for index in group]
+        return pack(
+            samples,
+            [self._features(index, prompt + answer) for index, (prompt, answer) in zip(group, samples, strict=True)],
+        )
+
+    def _features(self, index: int, text: list[int]) -> tuple[Tensor, Tensor]:
+        if index in self._kept:
+            state, taps = self._kept[index]
+            return state.to(self.verifier.device), taps.to(self.verifier.device)
+        state, taps = self.verifier.features(text[:-1])
+        if self._room > 0:
+            self._room -= state.nbytes + taps.nbytes
+            self._kept[index] = state.cpu(), taps.cpu()
+        return state, taps
+
+    def frequent_tokens(self, vocabulary: int, size: int | None) -> Tensor:
+        """The ids that the training answers use most, ascending. Ties go to low ids, which BPE gives to common text."""
+        counts = np.zeros(vocabulary, np.int64)
+        for index in self.training:
+            np.add.at(counts, self.corpus[index].answer, 1)
+        return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))

@@ -1,0 +1,46 @@
+"""Head and soft cross-entropy in one, a chunk at a time, so that no logits outlive their chunk."""
+
+import torch
+from torch import Tensor
+
+from foredraft.inference.sampling import argmax
+
+CHUNK_LOGITS = {"cpu": 2**22}  # about what its cache holds
+LARGE_CHUNK_LOGITS = 2**25
+
+
+class HeadLoss:
+    """Sums over any number of `add` calls. The gradients are worked out on the spot and attached in `total`."""
+
+    def __init__(self, head: Tensor, teacher_head: Tensor) -> None:
+        """Both heads are [draft vocabulary, hidden]. The work is done in the teacher's dtype."""
+        self.head, self.teacher_head = head, teacher_head
+        self.cast = head.detach().to(teacher_head.dtype)
+        self.head_gradient = torch.zeros_like(head) if head.requires_grad else None
+        self.value = torch.zeros((), device=head.device)
+        self.linear = torch.zeros((), device=head.device)  # has the loss's gradient, but not its value
+        self.rows = max(1, CHUNK_LOGITS.get(head.device.type, LARGE_CHUNK_LOGITS) // len(head))
+
+    def add(self, hidden: Tensor, teacher: Tensor, weights: Tensor) -> Tensor:
+        """For rows [rows, hidden] and their `weights`. Returns where drafter and target have the same best token."""
+        with torch.no_grad():
+            parts = (part.split(self.rows) for part in (hidden.to(self.cast.dtype), teacher, weights[:, None]))
+            gradients, agreements = zip(*map(self._chunk, *parts), strict=True)
+        self.linear = self.linear + (hidden * torch.cat(gradients)).sum()
+        return torch.cat(agreements)
+
+    def _chunk(self, hidden: Tensor, teacher: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        log_q = (hidden @ self.cast.T).log_softmax(-1, dtype=hidden.dtype)
+        p = (teacher @ self.teacher_head.T).softmax(-1, dtype=hidden.dtype)
+        agrees = argmax(log_q) == argmax(p)
+        self.value -= ((p * log_q).sum(-1, keepdim=True) * weights).sum()
+        error = log_q.exp_().sub_(p)
+        if self.head_gradient is not None:
+            self.head_gradient += error.T @ (hidden * weights).to(error.dtype)
+        return (error @ self.cast) * weights, agrees
+
+    def total(self) -> Tensor:
+        linear = self.linear
+        if self.head_gradient is not None:
+            linear = linear + torch.dot(self.head.flatten(), self.head_gradient.flatten())
+        return self.value + (linear - linear.detach())

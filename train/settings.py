@@ -1,0 +1,57 @@
+"""Settings under the keys `objective` and `train`."""
+
+import math
+from dataclasses import dataclass
+
+from foredraft.inference.settings import LONGEST_DRAFT
+from foredraft.models.errors import require, require_at_least, require_choice
+from foredraft.models.hardware import DTYPES
+
+
+@dataclass
+class ObjectiveSettings:
+    name: str = "ssd"
+    k: int | None = None  # the K that ssd trains for, and that validation drafts; null follows decode.k
+    steps: int = 7  # sync only
+    decay: float = 0.8  # sync only
+    teacher_temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_choice("objective.name", self.name, "ssd", "sync")
+        require_at_least(1, "objective", steps=self.steps)
+        require(self.k is None or 1 <= self.k <= LONGEST_DRAFT, "objective.k", self.k, f"from 1 to {LONGEST_DRAFT}")
+        require(0 < self.decay <= 1, "objective.decay", self.decay, "above 0 and at most 1")
+        require(self.teacher_temperature > 0, "objective.teacher_temperature", self.teacher_temperature, "above 0")
+
+
+@dataclass
+class TrainSettings:
+    steps: int | None = None  # null: as many as `epochs` take
+    epochs: int = 2
+    batch_tokens: int = 2048  # prompts included, on each rank, in one pass
+    accumulation: int = 1
+    optimizer: str = "muon"
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.0
+    clip: float = 0.5
+    dtype: str = "bfloat16"
+    validation_prompts: int = 64
+    validate_every: int | None = None  # null: three times a run, and at least every 2,000 steps
+    save_every_minutes: float = 5.0
+    memory_gb: float = 3.0  # host memory in which the target's states are kept for later epochs
+    wandb: str | None = None  # a project to log to
+
+    def __post_init__(self) -> None:
+        require_choice("train.optimizer", self.optimizer, "muon", "adamw")
+        require_choice("train.dtype", self.dtype, *DTYPES)
+        require_at_least(1, "train", steps=self.steps, epochs=self.epochs, batch_tokens=self.batch_tokens)
+        require_at_least(1, "train", accumulation=self.accumulation, validate_every=self.validate_every)
+        require_at_least(1, "train", validation_prompts=self.validation_prompts)
+        require_at_least(0, "train", weight_decay=self.weight_decay, memory_gb=self.memory_gb)
+        require_at_least(0, "train", save_every_minutes=self.save_every_minutes)
+        require(0 < self.learning_rate < math.inf, "train.learning_rate", self.learning_rate, "above 0")
+        require(self.clip > 0, "train.clip", self.clip, "above 0")
+
+
+# These change how a run goes, not what it gives, so a stopped run may go on under other values.
+INCIDENTAL = ("save_every_minutes", "memory_gb", "wandb")

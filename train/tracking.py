@@ -1,0 +1,31 @@
+"""A run's curves: always a local JSONL log, and wandb when the user names a project."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from foredraft.models.errors import ForedraftError
+
+
+def trackers(project: str | None) -> list[str] | None:
+    if project is not None and find_spec("wandb") is None:
+        raise ForedraftError(f"train.wandb={project} needs the package wandb, which is not installed")
+    return None if project is None else ["wandb"]
+
+
+class Tracker:
+    def __init__(self, path: Path, keep_bytes: int, accelerator: Accelerator) -> None:
+        self.path, self.accelerator, self.bytes = path, accelerator, keep_bytes
+        if accelerator.is_main_process:
+            with path.open("ab") as file:
+                file.truncate(min(keep_bytes, file.tell()))
+
+    def log(self, step: int, figures: dict[str, Any]) -> None:
+        self.accelerator.log(figures, step=step)
+        if self.accelerator.is_main_process:
+            with self.path.open("ab") as file:
+                file.write(json.dumps({"step": step, **figures}).encode() + b"\n")
+                self.bytes = file.tell()

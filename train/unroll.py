@@ -1,0 +1,59 @@
+"""The training forward: a chain starts at every anchor and runs on the drafter's own states."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from foredraft.data.packing import Packed
+from foredraft.models.drafter import Drafter
+from foredraft.train.chains import Chains
+from foredraft.train.loss import HeadLoss
+from foredraft.train.objectives import Objective
+
+
+class Unrolled(NamedTuple):
+    """Sums over the batch. Divide by its anchors."""
+
+    loss: Tensor
+    accepted: Tensor  # at depth 0
+    passes: Tensor  # chains that were run, over all depths
+
+
+class Unroll(nn.Module):
+    teacher_head: Tensor
+    known: Tensor
+
+    def __init__(self, drafter: Drafter, objective: Objective, teacher_head: Tensor) -> None:
+        """`teacher_head` holds the target's head for the draft vocabulary, in the dtype to compute in."""
+        super().__init__()
+        self.drafter, self.objective = drafter, objective
+        self.register_buffer("teacher_head", teacher_head, persistent=False)
+        self.register_buffer("known", drafter.columns() >= 0, persistent=False)
+
+    def forward(self, packed: Packed) -> Unrolled:
+        drafter, dtype = self.drafter, self.teacher_head.dtype
+        autocast = torch.autocast(packed.taps.device.type, dtype, enabled=dtype != torch.float32)
+        chains = Chains(packed, len(drafter.stack.blocks))
+        loss = HeadLoss(drafter.head.weight, self.teacher_head)
+        accepted = torch.ones(len(packed.anchors), 0, device=packed.taps.device)
+        weights, passes = self.objective(accepted), 0
+
+        with autocast:
+            step = drafter(packed.tokens[None], drafter.read(packed.taps[None]).float(), chains)
+            while True:
+                rows = chains.anchors + chains.depth
+                known = self.known[packed.labels[rows]]  # a token outside the draft vocabulary is a sure rejection
+                agrees = loss.add(step.hidden[0], packed.teacher[rows], weights * known) & known
+                accepted = torch.cat([accepted, agrees[:, None]], dim=1)
+                passes += len(rows)
+                if chains.depth == 0:
+                    first = agrees.sum()
+
+                weights = self.objective(accepted) * (packed.room[rows] > 0)
+                living = weights.nonzero()[:, 0]
+                if len(living) == 0:
+                    return Unrolled(loss.total(), first, first.new_tensor(passes))
+                chains.deepen(living)
+                accepted, weights = accepted[living], weights[living]
+                step = drafter(packed.tokens[rows[living] + 1][None], step.state.index_select(1, living), chains)
