@@ -1,2 +1,140 @@
-def format_results(results):
-    return str({m: {k: v for k, v in f.items() if isinstance(v, float)} for m, f in results["modes"].items()})
+"""An evaluation's tables and sentences, built once for both the terminal and the page."""
+
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+
+from foredraft.inference.settings import MODES
+
+Results = dict[str, Any]
+
+# For each key of a row: its heading, and its format if it is a number.
+COLUMNS = {
+    "category": ("category", None),
+    "prompts": ("prompts", "{}"),
+    "batch_size": ("batch size", "{}"),
+    "mode": ("mode", None),
+    "k": ("K", "{}"),
+    "budget": ("budget", "{}"),
+    "fanout": ("fan-out", None),
+    "glue": ("glue", None),
+    "hardware": ("hardware", None),
+    "tokens_per_second": ("tokens a second", "{:.1f}"),
+    "seconds_per_token": ("seconds a token", "{:.4f}"),
+    "speedup": ("speed-up", "{:.2f}x"),
+    "tokens_per_round": ("tokens a round", "{:.2f}"),
+    "hit_rate": ("hit rate", "{:.2f}"),
+}
+FIGURES = ("mode", "tokens_per_second", "speedup", "tokens_per_round", "hit_rate")
+
+
+class Cell(NamedTuple):
+    value: str
+    interval: str = ""
+
+
+@dataclass
+class Table:
+    title: str
+    headings: list[str]
+    rows: list[list[Cell]]
+
+
+def format_results(results: Results) -> str:
+    speed, setup, *others = map(_plain, tables(results).values())
+    heading = f"{printable(results['target'])}\n{conditions(results)}"
+    return "\n\n".join([heading, speed, *cautions(results), setup, "\n".join(remarks(results)), *others])
+
+
+def tables(results: Results) -> dict[str, Table]:
+    """Those that have rows, the two that every evaluation has first."""
+    hardware, steady = results["settings"]["hardware"], results["without_loops"]
+    placed = [row | {"hardware": hardware[row["mode"]]} for row in _rows(results["modes"])]
+    categories = [
+        row
+        for name, group in results["categories"].items()
+        for row in _rows(group["modes"], category=name, prompts=group["prompts"])
+    ]
+    batches = [row for group in results["batch_sizes"] for row in _rows(group["modes"], batch_size=group["batch_size"])]
+    found = {
+        "modes": _table("Speed, with 95% intervals" if results["prompts"] > 1 else "Speed", placed, *FIGURES),
+        "setup": _table("Setup", placed, "mode", "k", "budget", "hardware"),
+        "categories": _table("By category", categories, "category", "prompts", *FIGURES),
+        "without_loops": _table(
+            f"Without looping answers ({steady['prompts']} of {results['prompts']} prompts)",
+            _rows(steady["modes"]) if steady["prompts"] < results["prompts"] else [],
+            *FIGURES,
+        ),
+        "verifier_share": _table(
+            "With ar and sd on only the cores that ssd's verifier has", _rows(results["verifier_share"]), *FIGURES
+        ),
+        "batch_sizes": _table("By batch size", batches, "batch_size", *FIGURES, "seconds_per_token", "k", "budget"),
+        "sweep": _table("Sweep, by replay", results["sweep"], *COLUMNS),
+    }
+    return {name: table for name, table in found.items() if table.rows}
+
+
+def conditions(results: Results) -> str:
+    decode, prompts = results["settings"]["decode"], results["prompts"]
+    sampling = f"temperature {decode['temperature']:g}" if decode["temperature"] else "greedy"
+    trees = f", trees of width {decode['width']}" if decode["width"] > 1 else ""
+    return (
+        f"{prompts} {'prompt' if prompts == 1 else 'prompts'}, max_new_tokens={decode['max_new_tokens']}, "
+        f"{sampling}, {decode['dtype']}, batch size {decode['batch_size']}{trees}"
+    )
+
+
+def cautions(results: Results) -> list[str]:
+    """What a reader must not miss."""
+    speeds = {row["mode"]: row["tokens_per_second"] for row in _rows(results["modes"])}
+    losses = [
+        f"{mode} is slower than {simpler} by {1 - speeds[mode] / speeds[simpler]:.1%}"
+        for simpler, mode in combinations(speeds, 2)
+        if speeds[mode] < speeds[simpler]
+    ]
+    lost = "Warning: the speculator was lost during the run, so the ssd figures include rounds decoded without it."
+    return ([lost] if results["speculator_lost"] else []) + ([f"In this run {'; '.join(losses)}."] if losses else [])
+
+
+def remarks(results: Results) -> list[str]:
+    said = [f"Loading and compiling took {results['setup_seconds']:.1f} s, which the speeds leave out."]
+    if " + " in results["settings"]["hardware"].get("ssd", ""):
+        said.append("The hardware of ssd is the target's + the drafter's.")
+    if looping := results["prompts"] - results["without_loops"]["prompts"]:
+        said.append(f"Answers that end in a loop, which is easy to draft: {looping} of {results['prompts']}.")
+    return said
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey, or UTF-8 could not encode."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _rows(modes: Results, **labels: object) -> list[dict[str, Any]]:
+    """A row a mode. Only the first has the labels, so that the group stands out."""
+    rows = [{"mode": mode, **modes[mode]} for mode in MODES if mode in modes]
+    return [row | labels for row in rows[:1]] + rows[1:]
+
+
+def _table(title: str, rows: list[dict[str, Any]], *keys: str) -> Table:
+    used = [key for key in keys if any(key in row for row in rows)]
+    return Table(title, [COLUMNS[key][0] for key in used], [[_cell(row, key) for key in used] for row in rows])
+
+
+def _cell(row: dict[str, Any], key: str) -> Cell:
+    """Blank where a figure does not apply, and n/a where there was nothing to measure it on."""
+    if key not in row:
+        return Cell("")
+    if row[key] is None:
+        return Cell("n/a")
+    if not (form := COLUMNS[key][1]):
+        return Cell(printable(str(row[key])))
+    ends = [form.removesuffix("x").format(end) for end in row.get("intervals", {}).get(key, [])]
+    return Cell(form.format(row[key]), f"[{', '.join(ends)}]" if ends else "")
+
+
+def _plain(table: Table) -> str:
+    rows = [[" ".join(cell) for cell in row] for row in table.rows]
+    return f"{table.title}\n{tabulate(rows, table.headings, disable_numparse=True)}"

@@ -1,0 +1,192 @@
+import re
+from dataclasses import asdict
+from html import unescape
+from html.parser import HTMLParser
+
+import matplotlib
+import pytest
+
+from foredraft.inference import metrics
+from foredraft.inference.messages import Answer, Request, Round
+from foredraft.inference.report import render_report
+from foredraft.inference.settings import DecodeSettings, EvalSettings
+from foredraft.inference.table import format_results
+
+ROUNDS = [Round([], 2, 0, None), Round([], 0, 3, True), Round([], 1, 0, False), Round([], 3, 2, True)]
+HARDWARE = {"ar": "2 cores of Z80", "sd": "2 cores of Z80", "ssd": "1 core of Z80 + 1 core of Z80"}
+SPANS = [
+    ("target", "miss", 0, 4),
+    ("drafter", "draft", 0, 4),
+    ("target", "verify", 4, 20),
+    ("drafter", "glue", 4, 8),
+    ("drafter", "branches", 8, 16),
+    ("target", "hit", 20, 20.1),
+    ("target", "verify", 20.1, 36),
+]
+
+
+def measured(speeds, prompts=2, rounds=ROUNDS):
+    """Through the real metrics, so that the keys cannot drift. Every other prompt is 20% slower or faster."""
+    tokens = [0] * (1 + sum(each.accepted + 1 for each in rounds))
+    answers = {}
+    for mode, speed in speeds.items():
+        times = [len(tokens) / speed * scale for scale in ([1] if prompts == 1 else [0.8, 1.2])]
+        answers[mode] = [Answer(0, Request([0], 128), tokens, rounds, True, time, time) for time in times]
+    return {
+        mode: metrics.summarize(found, DecodeSettings(mode, k=3), answers.get("ar")) for mode, found in answers.items()
+    }
+
+
+def evaluation(speeds=None, prompts=2, rounds=ROUNDS, **extra):
+    modes = measured(speeds or {"ar": 100, "sd": 150, "ssd": 200}, prompts, rounds)
+    settings = {"hardware": HARDWARE, "seed": 0, "decode": asdict(DecodeSettings(k=3)), "eval": asdict(EvalSettings())}
+    return {
+        "prompts": prompts,
+        "target": "some/target",
+        "checkpoint": "out/drafter",
+        "setup_seconds": 12.34,
+        "modes": modes,
+        "categories": {},
+        "without_loops": {"prompts": prompts, "modes": modes},
+        "verifier_share": {},
+        "batch_sizes": [],
+        "timeline": [],
+        "handoff": None,
+        "speculator_lost": False,
+        "sweep": [],
+        "versions": {"torch": "2.99"},
+        "settings": settings,
+    } | extra
+
+
+def full():
+    return evaluation(
+        categories={"maths": {"prompts": 1, "modes": measured({"ar": 50, "ssd": 125}, 1)}},
+        without_loops={"prompts": 1, "modes": measured({"ar": 100, "sd": 110}, 1)},
+        verifier_share=measured({"ssd": 200, "ar": 40}, 1),
+        batch_sizes=[{"batch_size": size, "modes": measured({"ar": 100 * size, "ssd": 300}, 1)} for size in (1, 4)],
+        timeline=[dict(zip(("side", "work", "start", "end"), span, strict=True)) for span in SPANS],
+        handoff={"seconds": 0.00012, "share": 0.007},
+        sweep=[
+            {"mode": "ssd", "k": k, "budget": budget, "fanout": "ranked", "glue": "carried"}
+            | {"tokens_per_round": k / 2, "hit_rate": budget / 20}
+            for k in (3, 5)
+            for budget in (4, 16)
+        ],
+    )
+
+
+def lines(results):
+    return [" ".join(line.split()) for line in format_results(results).splitlines()]
+
+
+def words(html):
+    return " ".join(unescape(re.sub(r"<[^>]*>", " ", html)).split())
+
+
+def section(page, name):
+    return words(re.search(rf'id="{name}">(.*?)</section>', page, re.S)[1])
+
+
+@pytest.fixture(scope="module")
+def page():
+    return render_report(full())
+
+
+def test_main_table_has_figures_intervals_and_hardware():
+    text = lines(evaluation())
+    assert "ar 100.0 [83.3, 125.0]" in text
+    assert "ssd 200.0 [166.7, 250.0] 2.00x [2.00, 2.00] 2.50 [2.50, 2.50] 0.67 [0.67, 0.67]" in text
+    assert "ssd 3 16 1 core of Z80 + 1 core of Z80" in text
+    assert "Loading and compiling took 12.3 s, which the speeds leave out." in text
+    assert not re.search("slower|Warning|loop|category|Sweep", " ".join(text))
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("categories", "maths 1 ar 50.0"),
+        ("without_loops", "sd 110.0 1.10x 2.50"),
+        ("verifier_share", "ssd 200.0 5.00x 2.50 0.67"),
+        ("batch_sizes", "ssd 300.0 0.75x 2.50 0.67 0.0033 3 16"),
+        ("sweep", "ssd 5 16 ranked carried 2.50 0.80"),
+    ],
+)
+def test_text_and_page_have_the_same_rows(page, name, row):
+    assert row in lines(full())
+    assert row in section(page, name)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "sentence"),
+    [
+        ({"ssd": 120, "sd": 150, "ar": 100}, "In this run ssd is slower than sd by 20.0%."),
+        ({"ar": 100, "sd": 90, "ssd": 95}, "In this run sd is slower than ar by 10.0%; ssd is slower than ar by 5.0%."),
+    ],
+)
+def test_a_loss_is_said_plainly(speeds, sentence):
+    assert sentence in lines(evaluation(speeds))
+
+
+def test_a_lost_speculator_is_warned_of():
+    results = evaluation({"ssd": 10}, rounds=[], speculator_lost=True)
+    for shown in format_results(results), render_report(results):
+        assert "the ssd figures include rounds decoded without it" in shown
+
+
+def test_plots_say_what_they_show(page):
+    assert page.count("<svg") == 7
+    assert "miss draft verify glue branches hit verify" in section(page, "timeline")
+    assert "waits 0.12 ms for its draft, 0.7% of the round" in section(page, "timeline")
+    assert "100.0 150.0 200.0" in section(page, "speed")
+    assert "K=3 K=5" in section(page, "sweep")
+
+
+def test_page_is_self_contained(page):
+    tags = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed(page)
+    assert "script" not in {tag for tag, _ in tags}
+    links = {value for _, found in tags for key, value in found.items() if key.endswith(("href", "src"))}
+    links |= set(re.findall(r"url\((.*?)\)", page))
+    assert links - {f"#{found['id']}" for _, found in tags if "id" in found} == {"data:,"}
+
+
+@pytest.mark.parametrize(
+    ("results", "row", "plots"),
+    [
+        (evaluation({"ar": 100}, checkpoint=None), "ar 100.0 [83.3, 125.0]", 1),
+        (evaluation({"sd": 150}, prompts=1), "sd 150.0 2.50", 3),
+        (evaluation(prompts=1, rounds=[]), "ssd 200.0 2.00x n/a n/a", 1),
+        (evaluation({"ar": 100}, without_loops={"prompts": 0, "modes": {}}), "easy to draft: 2 of 2.", 1),
+    ],
+    ids=["only ar", "only sd on one prompt", "no rounds", "every answer loops"],
+)
+def test_thin_results(results, row, plots):
+    page = render_report(results)
+    assert row in " ".join(lines(results))
+    assert row in words(page)
+    assert page.count("<svg") == plots
+    assert not re.search(r"\b(None|nan)\b", words(page))
+
+
+def test_users_text_stays_text():
+    names = ["007", "1e3", r"$\frac$", "<b>bold</b>", "{{ 6 * 7 }}", "数学", "a\x1b[2J\nb\udc80"]
+    group = {"prompts": 1, "modes": measured({"ar": 100}, 1)}
+    results = evaluation({"ar": 100}, categories=dict.fromkeys(names, group), target=names[-1], checkpoint=names[3])
+    page = render_report(results)
+    for name in [*names[:-1], r"a\x1b[2J\nb\udc80"]:
+        assert f"{name} 1 ar 100.0" in lines(results)
+        assert f"{name} 1 ar 100.0" in section(page, "categories")
+    assert "<b>bold" not in page
+    assert b"\x1b" not in (page + format_results(results)).encode()
+    assert "007 1 ar 100.0" in lines(evaluation(categories=dict.fromkeys(names[:2], group)))
+
+
+def test_the_users_matplotlib_settings_neither_matter_nor_change():
+    results = evaluation({"ar": 100})
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
+        page = render_report(results)
+        assert matplotlib.rcParams["font.size"] == 30
+    assert page == render_report(results)
