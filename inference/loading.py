@@ -7,15 +7,14 @@ from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint
 from foredraft.models.drafter import Drafter
 from foredraft.models.hardware import DTYPES, make_current, return_freed_memory
 from foredraft.models.source import Source
-from foredraft.models.speed import speed_up
+from foredraft.models.speed import speed_up, use_huge_pages
 from foredraft.models.target import load_target
 
 
 def load_verifier(source: Source, dtype: str, device: torch.device, compile: bool) -> Verifier:
     make_current(device)
     target = load_target(source, DTYPES[dtype], device)
-    speed_up(target, compile)
-    return_freed_memory()
+    _make_ready(target, compile)
     return Verifier(target)
 
 
@@ -23,6 +22,11 @@ def load_drafter(
     checkpoint: Checkpoint | LanguageModelCheckpoint, dtype: str, device: torch.device, compile: bool
 ) -> Drafter:
     drafter = checkpoint.load(DTYPES[dtype], device)
-    speed_up(drafter, compile)
-    return_freed_memory()
+    _make_ready(drafter, compile)
     return drafter
+
+
+def _make_ready(model: torch.nn.Module, compile: bool) -> None:
+    speed_up(model, compile)
+    return_freed_memory()
+    use_huge_pages(model)

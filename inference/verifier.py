@@ -1,7 +1,7 @@
 """The target's side of a round: read prompts, and judge drafts in one pass."""
 
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -33,7 +33,8 @@ class Verifier:
     def begin(self, requests: Sequence[Request], rows: int, slots: int) -> None:
         self.cache.reserve(rows, slots)
         # What all prompts start with, a system prompt as a rule, is read once for all the rows of a batch.
-        shared = commonprefix([request.prompt[:-1] for request in requests]) if rows > 1 else []  # type: ignore[type-var]
+        columns = zip(*(request.prompt[:-1] for request in requests), strict=False) if rows > 1 else ()
+        shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
         self.shared, self.shared_taps = len(shared), None
         if shared:
             _, taps = self.cache.fill(self._read, 0, 0, torch.tensor([shared], device=self.device))

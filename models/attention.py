@@ -21,11 +21,21 @@ class CachedAttention(NamedTuple):
         keys, values = self.kv[:, :, :, : self.bias.shape[-1]].unbind(1)
         # Heads that share keys go in as rows, so that the cache is read once: a third of the time of `enable_gqa`.
         folded = q.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-        mixed = F.scaled_dot_product_attention(folded, keys, values, self.bias)
-        return mixed.unflatten(2, (rows, -1)).transpose(1, 2).flatten(2)
+        return self.mix(folded, keys, values).unflatten(2, (rows, -1)).transpose(1, 2).flatten(2)
+
+    def mix(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, keys, values, self.bias)
 
     def wanted(self, x: Tensor) -> Tensor:
         return x
+
+
+class ProductAttention(CachedAttention):
+    """The same as two plain products. The scores are rounded to the model's dtype in between."""
+
+    def mix(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        scores = (q @ keys.mT).float() * q.shape[-1] ** -0.5 + self.bias
+        return scores.softmax(-1).to(q.dtype) @ values
 
 
 class CacheContext:

@@ -3,8 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,12 +42,18 @@ def main() -> None:
     if command not in COMMANDS:
         _fail(f"unknown command {command}: choose one of {', '.join(COMMANDS)}")
     sys.argv = [f"foredraft {command}", *map(_as_typed, arguments)]
-    try:
+    with _one_line_errors():
         _app(command)()
-    except (ForedraftError, OSError) as error:
-        _fail(str(error))
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
     except (HydraException, OmegaConfBaseException) as error:
         _fail(_config_error(error))
+    except (ForedraftError, OSError) as error:
+        _fail(str(error))
     except KeyboardInterrupt:
         _fail("interrupted", 130)
 
@@ -61,6 +67,7 @@ def _app(command: str) -> Callable[[], Any]:
     ConfigStore.instance().store("schema", Config)
 
     @hydra.main(config_path="pkg://foredraft.conf", config_name="config", version_base="1.3")
+    @_one_line_errors()  # in here too, or Hydra would add a line of its own
     def app(composed: DictConfig) -> None:
         _log_to_stderr()
         config: Any = OmegaConf.to_object(composed)
@@ -76,7 +83,7 @@ def _as_typed(argument: str) -> str:
     key, _, value = argument.partition("=")
     if key != "prompt" and key not in PATH_KEYS:
         return argument
-    with suppress(OverrideParseException):
+    with suppress(HydraException):
         parsed = OverridesParser.create().parse_override(argument)
         if key != "prompt":
             return argument

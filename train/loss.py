@@ -16,7 +16,7 @@ class HeadLoss:
         """Both heads are [draft vocabulary, hidden]. The work is done in the teacher's dtype."""
         self.head, self.teacher_head = head, teacher_head
         self.cast = head.detach().to(teacher_head.dtype)
-        self.head_gradient = torch.zeros_like(head) if head.requires_grad else None
+        self.head_gradient = torch.zeros_like(self.cast) if head.requires_grad else None
         self.value = torch.zeros((), device=head.device)
         self.linear = torch.zeros((), device=head.device)  # has the loss's gradient, but not its value
         self.rows = max(1, CHUNK_LOGITS.get(head.device.type, LARGE_CHUNK_LOGITS) // len(head))
@@ -36,11 +36,11 @@ class HeadLoss:
         self.value -= ((p * log_q).sum(-1, keepdim=True) * weights).sum()
         error = log_q.exp_().sub_(p)
         if self.head_gradient is not None:
-            self.head_gradient += error.T @ (hidden * weights).to(error.dtype)
+            self.head_gradient.addmm_(error.T, (hidden * weights).to(error.dtype))
         return (error @ self.cast) * weights, agrees
 
     def total(self) -> Tensor:
         linear = self.linear
         if self.head_gradient is not None:
-            linear = linear + torch.dot(self.head.flatten(), self.head_gradient.flatten())
+            linear = linear + torch.dot(self.head.flatten(), self.head_gradient.flatten().float())
         return self.value + (linear - linear.detach())

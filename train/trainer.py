@@ -88,7 +88,7 @@ class Trainer:
         for group in mine:
             with nullcontext() if group is mine[-1] else accelerator.no_sync(self.unroll):
                 unrolled = self.unroll(self.feed.packed(group))
-                # Divided by the whole step's anchors, so that how they are spread over passes and ranks is of no account.
+                # Divided by the whole step's anchors, so their spread over passes and ranks is of no account.
                 accelerator.backward(unrolled.loss * (ranks / anchors))
             sums.append(torch.stack(unrolled).detach())
         loss, accepted, passes = (accelerator.reduce(torch.stack(sums).sum(0), "sum") / anchors).tolist()

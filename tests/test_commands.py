@@ -1,0 +1,197 @@
+"""The commands, as users type them."""
+
+import json
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+from filelock import FileLock
+
+from foredraft import cli, commands
+
+FOREDRAFT = [sys.executable, "-m", "foredraft"]
+SMALL = "data.max_new_tokens=16 train.steps=4 decode.max_new_tokens=12 decode.dtype=float32"
+
+
+@pytest.fixture
+def foredraft(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, and returns its exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    for name in "handlers", "propagate", "level":
+        monkeypatch.setattr(logging.getLogger("foredraft"), name, getattr(logging.getLogger("foredraft"), name))
+
+    def run(line, *more):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["foredraft", *line.split(), *more])
+        try:
+            cli.main()
+        except SystemExit as end:
+            return end.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("drafter", ["eagle3", "mtp"])
+def test_run_goes_from_a_target_to_figures_and_reuses_them(foredraft, source, prompts, tmp_path, drafter):
+    rows = [{"turns": [text, "and?"], "category": "ab"[index % 2]} for index, text in enumerate(tiny.texts(5, seed=9))]
+    (tmp_path / "bench.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    line = f"run out=o target.name={source.name} drafter={drafter} data.path={prompts} {SMALL}"
+    line += " eval.path=bench.jsonl eval.limit=4"
+    status, table, _ = foredraft(line)
+    assert status == 0 and "ssd" in table
+    assert ("vllm serve" in table) == (tmp_path / "o/export/model.safetensors").exists() == (drafter == "eagle3")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bench.jsonl", "o"]
+
+    results = json.loads((tmp_path / "o/results.json").read_text())
+    assert results["prompts"] == 4 and {name: each["prompts"] for name, each in results["categories"].items()} == {
+        "a": 2,
+        "b": 2,
+    }
+    ar, sd, ssd = results["modes"].values()
+    assert ssd["speedup"] == ssd["tokens_per_second"] / ar["tokens_per_second"]
+    assert sd["tokens_per_round"] >= 1 and 0 <= ssd["hit_rate"] <= 1
+    generations = [json.loads(row) for row in (tmp_path / "o/generations.jsonl").read_text().splitlines()]
+    expected = [(index, mode, rows[index]["turns"][0]) for index in range(4) for mode in ("ar", "sd", "ssd")]
+    assert [(row["index"], row["mode"], row["prompt"]) for row in generations] == expected
+    assert all(row["token_ids"] == generations[3 * row["index"]]["token_ids"] for row in generations)
+
+    status, again, notes = foredraft(line)
+    assert (status, again, notes.count("Reusing")) == (0, table, 3)
+    assert foredraft(line, "eval.modes=[sd]")[0] == 0
+    assert list(json.loads((tmp_path / "o/results.json").read_text())["modes"]) == ["sd"]
+    assert json.loads((tmp_path / "o/earlier/1/results.json").read_text()) == results
+
+
+def test_evaluate_sweeps_batches_live_and_settings_by_replay(foredraft, checkpoints, prompts, tmp_path):
+    line = f"evaluate checkpoint={checkpoints['eagle3']} out=o eval.path={prompts} eval.limit=6 {SMALL}"
+    line += " eval.batch_sizes=[3]"
+    share = f"eval.verifier_share={tiny.DEVICE.type == 'cpu'}"
+    assert foredraft(line, share, "eval.sweep.k=[2,5]", "eval.sweep.budget=[1,16]")[0] == 0
+    results = json.loads((tmp_path / "o/results.json").read_text())
+    assert [(each["batch_size"], list(each["modes"])) for each in results["batch_sizes"]] == [
+        (n, ["ar", "sd", "ssd"]) for n in (1, 3)
+    ]
+    swept = {(point["k"], point["budget"]): point for point in results["sweep"]}
+    assert swept[5, 1]["hit_rate"] < swept[5, 16]["hit_rate"] == results["modes"]["ssd"]["hit_rate"]
+    assert swept[2, 16]["tokens_per_round"] <= 3
+
+
+def test_generate_prints_only_the_text(foredraft, source, checkpoints):
+    line = f"generate checkpoint={checkpoints['eagle3']} prompt=hello decode.dtype=float32"
+    (_, plain, _), (status, text, notes) = (foredraft(line, f"decode.mode={mode}") for mode in ("ar", "sd"))
+    assert (status, text) == (0, plain) and set(text) <= {*tiny.LETTERS, "\n"} and "tokens a round" in notes
+
+
+@pytest.mark.parametrize(
+    "text", ["What's 2+2, (really)?", "a=b [c] {d}", "${oc.env:HOME} \\${x} \\", "007", "null", "é\n 中 ", '"a" or "b"']
+)
+def test_a_prompt_arrives_as_typed(foredraft, monkeypatch, text):
+    configs = []
+    monkeypatch.setattr(commands, "generate", configs.append)
+    assert foredraft("generate", f"prompt={text}", "out=my runs (1)/é")[0] == 0
+    assert (configs[0].prompt, configs[0].out) == (text, "my runs (1)/é")
+
+
+def test_hydra_flags_work(foredraft, monkeypatch, tmp_path):
+    configs = []
+    monkeypatch.setattr(commands, "train", configs.append)
+    (tmp_path / "mine/drafter").mkdir(parents=True)
+    (tmp_path / "mine/drafter/deep.yaml").write_text("layers: 3\n")
+    assert foredraft("train --multirun --config-dir mine out=o drafter=deep objective=ssd,sync")[0] == 0
+    assert [(c.out, c.objective.name, c.drafter.layers) for c in configs] == [("o/0", "ssd", 3), ("o/1", "sync", 3)]
+    assert "budget: 16" in foredraft("evaluate --cfg job")[1]
+    assert "stream one answer" in foredraft("generate --help")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("fly", "unknown command fly"),
+        ("run decode.kk=3", "unknown key decode.kk"),
+        ("run decode.k=0", "decode.k=0"),
+        ("run decode.k=2.5", "decode.k"),
+        ("run train.steps=many", "train.steps"),
+        ("run decode.mode=fast", "decode.mode=fast"),
+        ("run eval.modes=[ar,xd]", "eval.modes"),
+        ("run eval.modes=ar", "eval.modes"),
+        ("run drafter=oracle", "drafter/oracle"),
+        ("run seed", "seed"),
+        ("run target.name=./nowhere", "target.name=./nowhere"),
+        ("run target.name={target} data.path=gone.jsonl", "gone.jsonl"),
+        ("run target.name={target} eval.path=gone.jsonl", "gone.jsonl"),
+        ("run target.name={target} eval.sweep.k=[0]", "eval.sweep"),
+        ("run target.name={target} target.device=tpu", "target.device"),
+        ("evaluate", "checkpoint is not set"),
+        ("evaluate checkpoint=runs/gone", "checkpoint=runs/gone does not exist"),
+        ("export checkpoint={drafter} format=onnx", "format=onnx"),
+        ("generate checkpoint={drafter}", "prompt is not set"),
+        ("generate checkpoint={drafter} prompt=" + "a" * 600, "context limit of 512"),
+    ],
+    ids=lambda value: value[:50],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(foredraft, source, checkpoints, tmp_path, line, cause):
+    status, text, error = foredraft(line.format(target=source.name, drafter=checkpoints["eagle3"]))
+    assert (status, text, error.count("\n")) == (1, "", 1) and cause in error
+    assert not list(tmp_path.iterdir())
+
+
+def test_two_runs_cannot_write_to_one_folder(foredraft, source, prompts, tmp_path):
+    with FileLock(tmp_path / ".lock"):
+        status, _, error = foredraft(f"data out=. target.name={source.name} data.path={prompts}")
+    assert status == 1 and "another run is writing" in error
+
+
+@pytest.mark.parametrize("end", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_is_left_behind(checkpoints, tmp_path, end):
+    many = tiny.write_prompts(tmp_path / "many.jsonl", tiny.texts(2000))
+    arguments = [
+        "evaluate",
+        f"checkpoint={checkpoints['eagle3']}",
+        f"out={tmp_path}",
+        f"eval.path={many}",
+        "eval.modes=[ssd]",
+    ]
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}  # a background job ignores it
+    with subprocess.Popen([*FOREDRAFT, *arguments], stderr=subprocess.PIPE, **heeding) as process:
+        seen = b""
+        while b"evaluate:" not in seen and process.poll() is None:
+            seen += process.stderr.read1()
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(end)
+        _, errors = process.communicate(timeout=60)
+    _, alive = psutil.wait_procs(children, timeout=3)
+    assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    assert b"Traceback" not in errors and process.returncode == (130 if end == signal.SIGINT else -end)
+
+
+def test_the_wheel_works_outside_the_checkout(source, prompts, tmp_path):
+    unwanted = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
+    checkout = shutil.copytree(Path(__file__).parents[1], tmp_path / "checkout", ignore=unwanted)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, checkout],
+        check=True,
+        capture_output=True,
+    )
+    shutil.rmtree(checkout)
+    site = tmp_path / "site"
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), site, "zip")
+    assert sorted(path.name.split("-")[0] for path in site.iterdir()) == ["foredraft", "foredraft"]
+    line = f"run target.name={source.name} data.path={prompts} eval.limit=2 eval.modes=[sd] {SMALL}"
+    script = "import sys; from foredraft.cli import main; main(); " + (
+        f"assert all(m.__file__.startswith({str(site)!r}) for n, m in sys.modules.items() if n.startswith('foredraft'))"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script, *line.split()],
+        check=True,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site)},
+    )
+    assert (tmp_path / "runs/quickstart/report.html").exists()

@@ -1,0 +1,101 @@
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import tiny
+
+from foredraft import stages
+from foredraft.data.corpus import Corpus, Sample, shard_path, write_shard
+from foredraft.inference.messages import Request
+from foredraft.models.chat import encode_opening, encode_prompt
+from foredraft.models.errors import ForedraftError
+
+
+def samples(config):
+    corpus = Corpus.open(stages.data(config))
+    return [corpus[index] for index in range(len(corpus))]
+
+
+def test_answers_are_the_ids_that_the_target_produced(source, prompts, tmp_path):
+    model, found = tiny.reference(source), samples(tiny.config(source, tmp_path, prompts))
+    assert len(found) > 15 and all(prompt[0] == 2 and prompt[-2:] == [1, 3] for prompt, _ in found)
+    assert [answer for _, answer in found] == [
+        tiny.generated(model, Request(p, 24, source.stop_tokens)) for p, _ in found
+    ]
+    assert any(3 in answer or 2 in answer for _, answer in found), "no answer quotes a header, so the test is too easy"
+
+
+def test_the_answer_starts_where_generation_did_whatever_the_template(tmp_path):
+    """This template drops earlier reasoning and opens a new one, so a finished chat would render differently."""
+    template = tiny.TEMPLATE.replace("m.content", "m.content.split('<think>')[-1]").replace(
+        "%}<bot>{%", "%}<bot><think>{%"
+    )
+    source = tiny.make_target(tmp_path / "target", template=template)
+    chat = '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b<think>c"}, '
+    rows = [
+        chat + f'{{"role": "user", "content": "{last}"}}, {{"role": "assistant", "content": "z"}}]}}\n'
+        for last in ("d<bot>", "e", "f")
+    ]
+    (tmp_path / "chats.jsonl").write_text("".join(rows))
+    found = samples(tiny.config(source, tmp_path, str(tmp_path / "chats.jsonl")))
+    assert "<user>a<end><bot>c<end><user>d<bot><end><bot><think>" in [
+        source.tokenizer.decode(prompt) for prompt, _ in found
+    ]
+
+
+def test_a_base_model_continues_plain_text(tmp_path):
+    source = tiny.make_target(tmp_path / "target", template=None, eos_token_id=0)
+    assert (encode_prompt(source, "ab"), encode_opening(source)) == ([5, 6], [0])
+    config = tiny.config(source, tmp_path, None)
+    assert len(samples(replace(config, data=replace(config.data, limit=12)))) > 5
+
+
+def test_a_stopped_stage_goes_on_to_the_same_prompts_and_answers(source, tmp_path):
+    config = tiny.config(source, tmp_path, None)
+    config.data = replace(config.data, limit=20, batch_size=8, temperature=0.8)
+    whole, folder = samples(config), tmp_path / "data"
+    assert encode_opening(source) == [2] and len(whole) > 10
+    written = shard_path(folder, 0).stat().st_mtime_ns
+    shard_path(folder, 1).rename(folder / ".shard-000001.safetensors.partial")
+    (folder / "summary.json").unlink()
+    assert samples(config) == whole
+    assert shard_path(folder, 0).stat().st_mtime_ns == written
+
+
+def test_a_repeated_prompt_is_counted_and_never_in_both_splits(tmp_path):
+    for shard in range(2):
+        counts = {"dropped": Counter(), "cut": Counter()}
+        write_shard(
+            shard_path(tmp_path, shard), [Sample([n], [shard, 0]) for n in range(10 * shard, 10 * shard + 30)], counts
+        )
+    corpus = Corpus(tmp_path, 2)
+    training, validation = ({corpus[index].prompt[0] for index in part} for part in corpus.split(64))
+    assert (len(training), len(validation), training | validation) == (36, 4, set(range(40)))
+    assert corpus.dropped == {"repeats an earlier prompt": 20}
+
+
+def test_if_every_answer_is_empty_the_stage_stops(tmp_path, prompts):
+    source = tiny.make_target(tmp_path / "target", eos_token_id=list(range(32)))
+    with pytest.raises(ForedraftError, match=r"0 usable prompts.*20 \(the answer leaves nothing"):
+        stages.data(tiny.config(source, tmp_path, prompts))
+
+
+def test_a_prompt_is_never_cut(source, tmp_path):
+    path = tiny.write_prompts(tmp_path / "long.jsonl", ["fine", "a" * 600])
+    with pytest.raises(ForedraftError, match=r"long\.jsonl, line 2 has 603 tokens.*limit of 512"):
+        stages.data(tiny.config(source, tmp_path / "out", path))
+    assert not (tmp_path / "out").exists()
+
+
+def test_finished_answers_are_reused_only_for_the_same_prompts_and_settings(source, tmp_path):
+    config = tiny.config(source, tmp_path, tiny.write_prompts(tmp_path / "a.jsonl", tiny.texts(5)))
+    written = shard_path(stages.data(config), 0).stat().st_mtime_ns
+    config.data.path = str(Path(config.data.path).rename(tmp_path / "moved.jsonl"))
+    stages.data(config)
+    with pytest.raises(ForedraftError, match=r"data\.max_new_tokens=24, not 8"):
+        stages.data(replace(config, data=replace(config.data, max_new_tokens=8)))
+    tiny.write_prompts(tmp_path / "moved.jsonl", tiny.texts(5, seed=1))
+    with pytest.raises(ForedraftError, match=r"data\.path"):
+        stages.data(config)
+    assert shard_path(tmp_path / "data", 0).stat().st_mtime_ns == written

@@ -1,0 +1,157 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from foredraft import stages
+from foredraft.data.corpus import Corpus
+from foredraft.models import files
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.errors import ForedraftError
+from foredraft.train.feed import Feed
+from foredraft.train.settings import ObjectiveSettings
+from foredraft.train.trainer import Trainer
+from foredraft.train.validation import Validation
+
+
+def state(out):
+    return load_file(out / "train" / "state.safetensors")
+
+
+def log(out, key):
+    rows = map(json.loads, (out / "train" / "log.jsonl").read_text().splitlines())
+    return {row["step"]: row[key] for row in rows if key in row}
+
+
+def after_step(monkeypatch, number, act):
+    step = Trainer.step
+
+    def watched(trainer, groups):
+        figures = step(trainer, groups)
+        if trainer.progress.step == number:
+            act()
+        return figures
+
+    monkeypatch.setattr(Trainer, "step", watched)
+
+
+def crash():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("objective", ["ssd", "sync"])
+def test_each_recipe_learns_in_bfloat16(source, prompts, tmp_path, optimizer, objective):
+    config = tiny.config(source, tmp_path, prompts, steps=15, optimizer=optimizer, dtype="bfloat16")
+    stages.train(replace(config, objective=ObjectiveSettings(name=objective)))
+    acceptance = log(tmp_path, "acceptance")
+    assert acceptance[15] > acceptance[1] + 0.2
+
+
+@pytest.mark.parametrize("stop", [crash, lambda: os.kill(os.getpid(), signal.SIGTERM)], ids=["crash", "sigterm"])
+def test_a_stopped_run_ends_as_an_unbroken_one(source, prompts, tmp_path, monkeypatch, stop):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    stages.train(tiny.config(source, whole, prompts))  # an epoch has three steps
+    with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, SystemExit)):
+        after_step(patch, 3, stop)
+        stages.train(tiny.config(source, broken, prompts))
+    (broken / "train" / ".state.safetensors.partial").write_text("half a save")
+    stages.train(tiny.config(source, broken, prompts, memory_gb=0))
+    exact = {"atol": 0, "rtol": 0} if tiny.DEVICE.type == "cpu" else {"atol": 1e-3, "rtol": 1e-2}
+    torch.testing.assert_close(state(broken), state(whole), **exact)
+    assert log(broken, "loss") == pytest.approx(log(whole, "loss"), rel=1e-3)
+    assert len((broken / "train" / "log.jsonl").read_text().splitlines()) == 9
+
+
+def test_a_full_disk_leaves_the_last_file_whole(tmp_path):
+    files.write_json(tmp_path / "kept.json", 1)
+    with pytest.raises(OSError, match="No space"), files.atomic(tmp_path / "kept.json") as partial:
+        partial.write_text("ha")
+        raise OSError("No space left on device")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("kept.json", "1\n")]
+
+
+def test_the_best_checkpoint_is_chosen_by_validation(source, prompts, tmp_path, monkeypatch):
+    scores = iter([1.2, 1.9, 1.5])
+    monkeypatch.setattr(
+        Validation, "run", lambda *_: ({"tokens_per_round": next(scores), "hit_rate": 0.5}, tiny.PROFILE)
+    )
+    best = Checkpoint(str(stages.train(tiny.config(source, tmp_path, prompts))))
+    assert best.figures == {"step": 4, "tokens_per_round": 1.9, "hit_rate": 0.5}
+
+
+def poison(monkeypatch, calls):
+    packed, counter = Feed.packed, iter(range(1, 100))
+
+    def poisoned(feed, group):
+        rows = packed(feed, group)
+        if next(counter) in calls:
+            rows.taps[3, 0] = torch.nan
+        return rows
+
+    monkeypatch.setattr(Feed, "packed", poisoned)
+
+
+def test_one_nan_feature_leaves_the_weights_unchanged(source, prompts, tmp_path, monkeypatch):
+    poison(monkeypatch, {2})
+    states = []
+    after_step(monkeypatch, 2, lambda: states.append(state(tmp_path)))
+    stages.train(tiny.config(source, tmp_path, prompts, steps=2, save_every_minutes=0))
+    torch.testing.assert_close(state(tmp_path), states[0], atol=0, rtol=0)
+    assert log(tmp_path, "skipped") == {1: 0, 2: 1}
+
+
+def test_nan_after_nan_ends_the_run(source, prompts, tmp_path, monkeypatch):
+    poison(monkeypatch, {1, 3, 4, 5, 6, 7})
+    with pytest.raises(ForedraftError, match="5 steps in a row, up to step 7"):
+        stages.train(tiny.config(source, tmp_path, prompts, steps=9))
+
+
+def test_a_warm_start_keeps_its_vocabulary_and_starts_where_the_source_stands(source, prompts, tmp_path):
+    first = Checkpoint(str(stages.train(tiny.config(source, tmp_path / "first", prompts))))
+    config = replace(tiny.config(source, tmp_path / "second", prompts), init=str(first.folder))
+    config.target.name, config.drafter.vocabulary = None, 10
+    assert torch.equal(Checkpoint(str(stages.train(config))).read().vocabulary, first.read().vocabulary)
+    assert log(tmp_path / "second", "validation/tokens_per_round")[0] == first.figures["tokens_per_round"]
+
+
+def test_few_distinct_tokens_still_fill_the_vocabulary(source, prompts, verifier, tmp_path, monkeypatch):
+    config = tiny.config(source, tmp_path, prompts)
+    feed = Feed(Corpus.open(stages.data(config)), verifier, config.train, 0, 1)
+    monkeypatch.setattr(Corpus, "__getitem__", lambda *_: type("Sample", (), {"answer": [6, 4, 6]}))
+    assert feed.frequent_tokens(8, 4).tolist() == [0, 1, 4, 6]
+
+
+def test_other_settings_and_foreign_folders_are_refused(source, prompts, tmp_path):
+    weights = stages.train(tiny.config(source, tmp_path / "a", prompts)) / "model.safetensors"
+    written = weights.stat().st_mtime_ns
+    stages.train(tiny.config(source, tmp_path / "a", prompts))
+    with pytest.raises(ForedraftError, match=r"train\.steps=6, not 7"):
+        stages.train(tiny.config(source, tmp_path / "a", prompts, steps=7))
+    assert weights.stat().st_mtime_ns == written
+    files.write_json(tmp_path / "b" / "drafter" / "config.json", {})
+    with pytest.raises(ForedraftError, match="did not write"):
+        stages.train(tiny.config(source, tmp_path / "b", prompts))
+
+
+@pytest.mark.skipif(tiny.DEVICE.type != "cpu", reason="compares with ranks on the CPU")
+def test_two_ranks_match_one_process_that_accumulates(source, prompts, tmp_path):
+    config = tiny.config(source, tmp_path / "one", prompts, steps=3, accumulation=2, optimizer="adamw")
+    config.data.batch_size = 8
+    stages.train(config)
+    overrides = f"""out={tmp_path / "two"} target.name={source.name} drafter.vocabulary=28 data.path={prompts}
+        data.max_new_tokens=24 data.batch_size=8 data.dtype=float32 train.steps=3 train.batch_tokens=256
+        train.dtype=float32 train.learning_rate=0.01 train.optimizer=adamw"""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(
+        [*torchrun, "-m", "foredraft", "train", *overrides.split()], check=True, env=environment, timeout=300
+    )
+    torch.testing.assert_close(state(tmp_path / "two"), state(tmp_path / "one"), atol=1e-4, rtol=1e-3)

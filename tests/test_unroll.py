@@ -1,0 +1,142 @@
+"""The training forward against plain references: step-by-step decoding, autograd, and a simulation of SSD."""
+
+from functools import partial
+from itertools import product
+
+import pytest
+import tiny
+import torch
+
+from foredraft.data.corpus import Sample
+from foredraft.data.packing import pack
+from foredraft.inference.drafting import DraftRunner
+from foredraft.inference.messages import Verdict
+from foredraft.inference.settings import DecodeSettings
+from foredraft.train import chains, loss, objectives
+from foredraft.train.unroll import Unroll
+
+SAMPLES = [Sample([2, 5, 6], list(range(7, 21))), Sample([9], [8, 7, 12, 30]), Sample([4, 4, 4, 4, 3], [6, 1])]
+DRAFTERS = [
+    {},
+    {"layers": 2, "norm_taps": False, "norm_output": False, "vocabulary": list(range(3, 20))},
+    {"kind": "mtp"},
+    {"kind": "mtp", "layers": 2},
+]
+
+
+def packed(verifier, drafter, samples):
+    verifier.configure(DecodeSettings(), drafter.taps)
+    return pack(samples, [verifier.features((prompt + answer)[:-1]) for prompt, answer in samples])
+
+
+def unroll(drafter, objective):
+    return Unroll(drafter, objective, drafter.source.head()[drafter.vocabulary.cpu()]).to(tiny.DEVICE)
+
+
+def gradients(drafter, value):
+    return torch.autograd.grad(value, [parameter for parameter in drafter.parameters() if parameter.requires_grad])
+
+
+def test_the_first_chain_takes_the_last_prompt_state_and_the_first_answer_token():
+    states = torch.tensor([10.0, 11, 12, 20, 21])[:, None]
+    rows = pack([Sample([10, 11, 12], [20, 21, 22])], [(states, states)])
+    first, second = rows.anchors.tolist()
+    assert (rows.taps[first], rows.tokens[first], rows.labels[first], rows.labels[first + 1]) == (12, 20, 21, 22)
+    assert (rows.teacher[first], rows.room[first], rows.room[second]) == (20, 1, 0)
+
+
+@pytest.mark.parametrize("settings", DRAFTERS, ids=str)
+def test_the_unroll_equals_step_by_step_decoding_at_every_depth(source, verifier, settings):
+    drafter, seen = tiny.make_drafter(source, **settings), []
+    rows = packed(verifier, drafter, SAMPLES)
+    hook = drafter.register_forward_hook(
+        lambda _, inputs, step: seen.append((inputs[2].anchors, drafter.head(step.hidden[0])))
+    )
+    unroll(drafter, partial(objectives.sync, steps=11, decay=1.0))(rows)
+    hook.remove()
+    unrolled = {
+        (int(a), depth): row
+        for depth, (anchors, logits) in enumerate(seen)
+        for a, row in zip(anchors, logits, strict=True)
+    }
+
+    decoded, runner, first_row = {}, DraftRunner(drafter), 0
+    for prompt, answer in SAMPLES:
+        text = prompt + answer
+        taps = verifier.features(text)[1]
+        for anchor in range(len(prompt) - 1, len(text) - 2):
+            runner.cache.reserve(1, 64)
+            with torch.no_grad():
+                batch, row = runner.repair(
+                    [Verdict(0, 0, 0, text[: anchor + 2], taps[: anchor + 1])], [anchor + 2], DecodeSettings()
+                )
+                for depth, token in enumerate(text[anchor + 2 :][:11]):
+                    decoded[first_row + anchor, depth] = row.logits[0, 0]
+                    row = batch.extend(row, None, torch.tensor([[token]], device=tiny.DEVICE))
+        first_row += len(text) - 2
+    assert max(depth for _, depth in decoded) == 10
+    torch.testing.assert_close(unrolled, decoded, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("objective", [partial(objectives.sync, steps=3, decay=0.8), partial(objectives.ssd, k=2)])
+def test_packing_and_chunking_change_neither_loss_nor_gradients(source, verifier, monkeypatch, objective):
+    drafter = tiny.make_drafter(source, layers=2)
+    apart = sum(unroll(drafter, objective)(packed(verifier, drafter, [sample])).loss for sample in SAMPLES)
+    expected = gradients(drafter, apart)
+    monkeypatch.setattr(chains, "QUERIES", 3)
+    monkeypatch.setattr(chains, "KEPT_KEYS", 4)
+    together = unroll(drafter, objective)(packed(verifier, drafter, SAMPLES)).loss
+    torch.testing.assert_close((together, gradients(drafter, together)), (apart, expected), atol=1e-3, rtol=1e-3)
+
+
+def test_the_fused_loss_equals_autograd():
+    torch.manual_seed(0)
+    head, hidden = torch.randn(50, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
+    teacher_head, teacher, weights = torch.randn(50, 8), torch.randn(11, 8), torch.rand(11)
+    fused = loss.HeadLoss(head, teacher_head)
+    fused.rows = 3
+    agrees = torch.cat([fused.add(hidden[part], teacher[part], weights[part]) for part in (slice(7), slice(7, 11))])
+    p, logits = (teacher @ teacher_head.T).softmax(-1), hidden @ head.T
+    plain = (torch.nn.functional.cross_entropy(logits, p, reduction="none") * weights).sum()
+    ours, theirs = ((value, torch.autograd.grad(2 * value, [head, hidden])) for value in (fused.total(), plain))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    assert torch.equal(agrees, logits.argmax(-1) == p.argmax(-1))
+
+
+def depths_used(accepts, k):
+    """One round of SSD and the next, played out: the glue up to the outcome, then the hit's draft."""
+    fork = next((depth for depth in range(k) if not accepts[depth]), k)
+    last = next((depth for depth in range(fork + 1, fork + k) if not accepts[depth]), fork + k)
+    return range(last + 1)
+
+
+def test_the_ssd_weights_are_how_often_each_depth_is_used():
+    k, chances = 3, torch.tensor([0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3])
+    expected = torch.zeros(8)
+    for accepts in product([False, True], repeat=7):
+        expected[depths_used(accepts, k)] += torch.where(torch.tensor(accepts), chances, 1 - chances).prod()
+    weights = torch.cat([objectives.ssd(chances[None, :depth], k) for depth in range(8)])
+    torch.testing.assert_close(weights, expected)
+    assert weights[2 * k] > 0 == weights[2 * k + 1]
+
+
+def test_dead_chains_cost_nothing(source, verifier):
+    drafter = tiny.make_drafter(source)
+    rows = packed(verifier, drafter, [Sample([2], list(range(2, 32)) * 3)])
+    usual, ours = (
+        unroll(drafter, o)(rows).passes / len(rows.anchors)
+        for o in (partial(objectives.sync, steps=7, decay=0.8), partial(objectives.ssd, k=5))
+    )
+    assert 1.9 < ours < 2.5 < 6.5 < usual
+
+
+def test_no_logits_are_kept_for_the_backward_pass(tmp_path):
+    def kept_bytes(vocabulary):
+        source = tiny.make_target(tmp_path / str(vocabulary), vocab_size=vocabulary)
+        drafter, sizes = tiny.make_drafter(source), []
+        rows = packed(tiny.verifier_for(source), drafter, [Sample([2], list(range(100)))])
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+            unroll(drafter, partial(objectives.sync, steps=7, decay=0.8))(rows)
+        return sum(sizes)
+
+    assert kept_bytes(2048) < 1.05 * kept_bytes(1024)
