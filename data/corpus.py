@@ -32,7 +32,10 @@ def prompt_hash(prompt: list[int]) -> int:
 def write_shard(path: Path, samples: list[Sample], counts: dict[str, Counter[str]]) -> None:
     index = [[len(prompt), len(answer), prompt_hash(prompt)] for prompt, answer in samples]
     tokens = [token for prompt, answer in samples for token in prompt + answer]
-    tensors = {"index": np.array(index, np.int64).reshape(-1, 3), "tokens": np.array(tokens, np.int32)}
+    tensors: dict[str, np.ndarray] = {
+        "index": np.array(index, np.int64).reshape(-1, 3),
+        "tokens": np.array(tokens, np.int32),
+    }
     with atomic(path) as partial:
         save_file(tensors, partial, {"counts": json.dumps(counts)})
 

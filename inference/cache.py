@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.inference.graphs import Graphs
@@ -22,8 +23,8 @@ class Cache:
         self.device = stack.norm.weight.device
         self.kv = stack.norm.weight.new_zeros(self._shape(0, 0))
         self.requests: list[int] = []
-        # Spans are rounded up, so that few shapes occur: each costs a kernel choice or a graph.
-        self.granule, self.chunk = (16, 256) if self.device.type == "cpu" else (256, 2048)
+        # Spans and prompts are rounded up, so that few shapes occur: each costs a kernel choice or a graph.
+        self.granule, self.padding, self.chunk = (16, 8, 256) if self.device.type == "cpu" else (256, 64, 2048)
         self.graphs = Graphs(self.device) if self.device.type == "cuda" and stack.dense else None
 
     def _shape(self, rows: int, slots: int) -> tuple[int, ...]:
@@ -35,9 +36,9 @@ class Cache:
     def reserve(self, rows: int, slots: int) -> None:
         """Forget all requests, and make room for `rows` new ones."""
         self.requests = []
-        if rows <= self.kv.shape[1] and slots <= self.kv.shape[4]:
+        if rows <= self.kv.shape[1] and slots + self.padding <= self.kv.shape[4]:
             return
-        shape = self._shape(rows, self.round_up(slots))
+        shape = self._shape(rows, self.round_up(slots + self.padding))
         self.kv = self.kv.new_zeros(self._shape(0, 0))
         needed, free = math.prod(shape) * self.kv.itemsize, free_memory(self.device)
         if needed > 0.9 * free:
@@ -67,9 +68,10 @@ class Cache:
         outputs = []
         for at in range(0, length, self.chunk):
             parts = [tensor[:, at : at + self.chunk] for tensor in inputs]
+            parts = [F.pad(part, (0, 0) * (part.ndim - 2) + (0, -part.shape[1] % self.padding)) for part in parts]
             view = self.view([start + at] * requests, first_row)
             outputs.append(view.run_once(step, view.causal(parts[0].shape[1]), *parts))
-        return tuple(torch.cat(parts, dim=1) for parts in zip(*outputs, strict=True))
+        return tuple(torch.cat(parts, dim=1)[:, :length] for parts in zip(*outputs, strict=True))
 
 
 @dataclass(frozen=True)

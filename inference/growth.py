@@ -65,7 +65,7 @@ class Growth:
         """Drop all but one root of each request."""
         index = roots[:, None]
         self.rows = Rows(*(pick(part.unflatten(1, (self.shape[1], -1)), index)[:, 0] for part in self.rows))
-        self.levels = [Level(*(part if part is None else pick(part, index) for part in level)) for level in self.levels]  # type: ignore[arg-type]
+        self.levels = [Level._make(p if p is None else pick(p, index) for p in level) for level in self.levels]
         self.keys = None if self.keys is None else pick(self.keys, index)
         self.shape = index.shape
         return self
@@ -97,9 +97,8 @@ class Growth:
     @cached_property
     def grown(self) -> tuple[list, list | None, Tensor, Tensor | None]:
         """Tokens and parents as lists, so that a hit needs no more than a look-up; then states and probabilities."""
-        pool = Level(
-            *(None if parts[0] is None else torch.cat(parts, dim=2) for parts in zip(*self.levels, strict=True))
-        )  # type: ignore[arg-type]
+        fields = zip(*self.levels, strict=True)
+        pool = Level._make(None if parts[0] is None else torch.cat(parts, dim=2) for parts in fields)
         if pool.scores is None or pool.parents is None:
             return self.vocabulary[pool.columns].tolist(), None, pool.states, pool.probabilities
         # No child scores above its parent, and a stable sort breaks ties for the parent: the best nodes are a tree.

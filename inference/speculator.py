@@ -25,6 +25,7 @@ class Speculator:
         self.drafter, self.runner = drafter, DraftRunner(drafter)
         self.vocabulary = drafter.vocabulary
         self.spans: list[Span] = []
+        self._repaired: tuple[Batch, Rows] | None = None
 
     def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None = None) -> None:
         """With `fast_from` or more requests in the batch, a miss gets the fast fallback."""

@@ -1,8 +1,8 @@
 """The target's side of a round: read prompts, and judge drafts in one pass."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -94,13 +94,13 @@ class Verifier:
     @torch.no_grad()
     def features(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The normed last state and the taps at every position of a known text."""
-        padded = [*tokens, *[0] * (-len(tokens) % 16)]
-        self.cache.reserve(1, len(padded))
-        states, taps = self.cache.fill(self._read, 0, 0, torch.tensor([padded], device=self.device))
-        return states[0, : len(tokens)], taps[0, : len(tokens)]
+        self.cache.reserve(1, len(tokens))
+        states, taps = self.cache.fill(self._read, 0, 0, torch.tensor([tokens], device=self.device))
+        return states[0], taps[0]
 
 
-class _Pass(NamedTuple):
+@dataclass(frozen=True)
+class _Pass:
     """A step of the target. Equal passes compare equal, so their CUDA graphs outlive a change of mode."""
 
     target: Target

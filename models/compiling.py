@@ -13,14 +13,15 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
-from foredraft.models import attention, layers
 from foredraft.models.attention import CachedAttention, ProductAttention
 from foredraft.models.errors import first_line
+from foredraft.models.hardware import cpu_info, describe
 from foredraft.models.layers import Block
 
 log = logging.getLogger(__name__)
 
-FEW_ROWS = 32
+SOURCES = ("attention", "compiling", "layers", "split_attention")
+FEW_ROWS = {"cpu": 32, "cuda": 96}
 
 
 class Variant(NamedTuple):
@@ -29,9 +30,12 @@ class Variant(NamedTuple):
 
 
 def _variants(block: Block) -> tuple[Variant, Variant]:
-    """For few rows, and for many. A CPU's fused attention is quicker to start, and products to finish."""
-    if not block.mlp_norm.weight.is_cpu:
-        return Variant(CachedAttention, True), Variant(CachedAttention, True)
+    """For few rows, and for many."""
+    if block.mlp_norm.weight.is_cuda:
+        from foredraft.models.split_attention import SplitAttention  # Triton comes only with CUDA
+
+        return Variant(SplitAttention, True), Variant(CachedAttention, True)
+    # A CPU's fused attention is quicker to start, and products to finish.
     # A bias on the keys, as in Qwen2, makes scores too large to be rounded.
     return Variant(CachedAttention, False), Variant(
         ProductAttention if block.qkv.bias is None else CachedAttention, True
@@ -43,17 +47,20 @@ class CompiledBlock(nn.Module):
         super().__init__()
         self.block, self.window, self.few, self.many = block, block.window, few, many
         self.weights = list(_weights(block).values())
+        self.few_rows = FEW_ROWS[block.mlp_norm.weight.device.type]
 
     def __call__(
         self, x: Tensor, cos: Tensor, sin: Tensor, attention: CachedAttention, beside: Tensor | None
     ) -> Tensor:
         inputs = [*self.weights, x.contiguous(), cos, sin, *attention]
-        program = self.few if attention.slots.numel() <= FEW_ROWS else self.many
+        program = self.few if attention.slots.numel() <= self.few_rows else self.many
         return program.run(inputs if beside is None else [*inputs, beside.contiguous()])[0]
 
 
 def compile_block(block: Block) -> nn.Module:
-    """Without a working compiler, the block as it is."""
+    """On other devices, or without a working compiler, the block as it is."""
+    if block.mlp_norm.weight.device.type not in FEW_ROWS:
+        return block
     programs = [_program(block, variant) for variant in _variants(block)]
     return CompiledBlock(block, *programs) if all(programs) else block
 
@@ -88,10 +95,8 @@ def _program(block: Block, variant: Variant) -> Any:
 @cache
 def _environment(device: torch.device) -> str:
     """Code is built for this very processor, and a home folder may be shared between machines."""
-    code = b"".join(Path(str(file)).read_bytes() for file in (layers.__file__, attention.__file__, __file__))
-    features = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
-    accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
-    return repr((hashlib.sha256(code).hexdigest(), torch.__version__, features, accelerator, device))
+    code = b"".join(Path(__file__).with_stem(name).read_bytes() for name in SOURCES)
+    return repr((hashlib.sha256(code).hexdigest(), torch.__version__, cpu_info("flags"), describe(device), device))
 
 
 def _weights(block: Block) -> dict[str, Tensor]:

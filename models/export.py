@@ -51,7 +51,7 @@ def _tensors(drafter: TrainableDrafter) -> dict[str, Tensor]:
     renamed = {"fc": "fc", "head": "lm_head", "stack.norm": "norm", "embedding_norm": "layers.0.input_layernorm"}
     if drafter.settings.norm_taps:
         renamed |= {f"tap_norms.{tap}": f"fc_norm.{tap}" for tap in range(len(drafter.taps))}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer in range(drafter.settings.layers):
         block, theirs = f"stack.blocks.{layer}", f"layers.{layer}"
         renamed |= {

@@ -44,9 +44,13 @@ def synchronize(device: torch.device) -> None:
 def describe(device: torch.device) -> str:
     if device.type != "cpu":
         return torch.get_device_module(device).get_device_name(device)
+    return cpu_info("model name")
+
+
+def cpu_info(field: str) -> str:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
-        return next(line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+        return next(line.partition(":")[2].strip() for line in lines if line.startswith(field))
     return platform.machine()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -110,7 +110,7 @@ class Stack(nn.Module):
     def __init__(self, sizes: Sizes, blocks: Iterable[Block], rope: Rope) -> None:
         super().__init__()
         self.sizes = sizes
-        self.blocks = nn.ModuleList(blocks)
+        self.blocks: Any = nn.ModuleList(blocks)
         self.rope = rope
         self.norm = Norm(sizes.hidden, sizes.eps)
         # Routing to experts depends on the data, which rules out CUDA graphs.

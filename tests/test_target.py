@@ -11,6 +11,7 @@ from foredraft.inference.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator import Speculator
 from foredraft.inference.verifier import Verifier
+from foredraft.models.attention import CachedAttention
 from foredraft.models.compiling import CompiledBlock
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import DrafterSettings
@@ -124,3 +125,19 @@ def test_compiled_layers_equal_plain_ones(tmp_path):
     for settings in DecodeSettings(mode="ar"), DecodeSettings(mode="sd"):
         for size in 1, 8:
             assert [a.tokens for a in tiny.run(fast, speculator, batch, replace(settings, batch_size=size))] == expected
+
+
+@pytest.mark.skipif(tiny.DEVICE.type != "cuda", reason="a Triton kernel")
+@pytest.mark.parametrize(("rows", "span", "width"), [(1, 256, 128), (21, 2304, 80)])
+def test_split_attention_equals_the_plain_one(rows, span, width):
+    from foredraft.models.split_attention import SplitAttention
+
+    kv, q = torch.randn(2, 2, 3, span + 256, width, device="cuda"), torch.randn(2, 3, rows, width, device="cuda")
+    bias = torch.zeros(2, 1, rows, span, device="cuda").masked_fill(
+        torch.rand(2, 1, rows, span, device="cuda") < 0.3, -torch.inf
+    )
+    bias[0, ..., 40:] = -torch.inf
+    ours, plain = (
+        kind(kv, None, bias).mix(q, *kv[:, :, :, :span].unbind(1)) for kind in (SplitAttention, CachedAttention)
+    )
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)

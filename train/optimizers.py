@@ -16,7 +16,7 @@ def make_optimizers(drafter: Drafter, settings: TrainSettings) -> list[Optimizer
     head = [parameter for parameter in learning if parameter is drafter.head.weight]
     matrices = [parameter for parameter in learning if parameter.ndim == 2 and parameter is not drafter.head.weight]
     muon = settings.optimizer == "muon"
-    groups = [{"params": head if muon else head + matrices}, {"params": gains, "weight_decay": 0.0}]
+    groups: list[dict] = [{"params": head if muon else head + matrices}, {"params": gains, "weight_decay": 0.0}]
     rate, decay = settings.learning_rate, settings.weight_decay
     adamw = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), weight_decay=decay, fused=True)
     return [adamw, torch.optim.Muon(matrices, rate, decay, adjust_lr_fn="match_rms_adamw")] if muon else [adamw]

@@ -98,8 +98,8 @@ class Trainer:
         if norm.isfinite():  # the gradients are the same on all ranks, so they skip together
             done.skipped_in_a_row = 0
             for optimizer in self.optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = rate
+                for parameters in optimizer.param_groups:
+                    parameters["lr"] = rate
                 optimizer.step()
         else:
             self._skip()
