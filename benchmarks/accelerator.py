@@ -100,7 +100,7 @@ def main() -> None:
         target = engine.verifier.target
         read = sum(weight.nbytes for part in (target.stack, target.head) for weight in part.parameters())
         report("weight_bytes_per_token", read)
-        for length in 64, 1000, 4000, 8000:
+        for length in 64, 2000, 4000, 8000:
             figures = time_engine(engine, ar, length)
             report(
                 f"ar, prompt {length}",

@@ -1,8 +1,8 @@
 """A model's preallocated keys and values, one row a request."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch import Tensor
 from foredraft.inference.graphs import Graphs
 from foredraft.models.attention import CacheContext
 from foredraft.models.errors import ForedraftError
-from foredraft.models.hardware import free_memory
+from foredraft.models.hardware import free_memory, send
 from foredraft.models.layers import Stack
 
 Step = Callable[..., tuple[Tensor, ...]]  # (context, *inputs [requests, rows, ...]) to outputs of that form
@@ -60,7 +60,7 @@ class Cache:
 
     def view(self, lengths: list[int], first_row: int = 0) -> "View":
         kv = self.kv[:, first_row : first_row + len(lengths)]
-        return View(self, kv, torch.tensor(lengths, device=self.device), max(lengths))
+        return View(self, kv, send(lengths, self.device), max(lengths))
 
     def fill(self, step: Step, first_row: int, start: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run long inputs in order from slot `start`. In chunks: memory stays flat, and early rows skip late keys."""
@@ -85,22 +85,23 @@ class View:
 
     def run(self, step: Step, sight: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         """For the steps of a round, whose shapes repeat."""
-        if self.cache.graphs is None:
-            return self.run_once(step, sight, *inputs)
-        key = step, self.kv.data_ptr(), self.kv.shape, self.kv.stride(), self._span(sight)
-        return self.cache.graphs.run(
-            key,
-            lambda lengths, *rest: replace(self, lengths=lengths).run_once(step, *rest),
-            self.lengths,
-            sight,
-            *inputs,
-        )
+        return self.repeatable(step, sight.shape[-1], lambda view, *rest: view.run_once(step, *rest), sight, *inputs)
 
     def run_once(self, step: Step, sight: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return step(CacheContext(self.cache.sizes, self.kv, self._span(sight), self.lengths, sight), *inputs)
+        span = self.cache.round_up(self.longest + sight.shape[-1])
+        return step(CacheContext(self.cache.sizes, self.kv, span, self.lengths, sight), *inputs)
 
-    def _span(self, sight: Tensor) -> int:
-        return self.cache.round_up(self.longest + sight.shape[-1])
+    def repeatable(self, name: Hashable, tail: int, work: Callable[..., tuple], *inputs: Tensor) -> tuple:
+        """`work(view, *inputs)`, which uses at most `tail` slots, as one CUDA graph where that is possible."""
+        if self.cache.graphs is None:
+            return work(self, *inputs)
+        span = self.cache.round_up(self.longest + tail)
+        key = name, self.kv.data_ptr(), self.kv.shape, self.kv.stride(), span
+
+        def at_any_length(lengths: Tensor, *rest: Tensor) -> tuple:
+            return work(View(self.cache, self.kv, lengths, span - tail), *rest)
+
+        return self.cache.graphs.run(key, at_any_length, self.lengths, *inputs)
 
     def causal(self, rows: int) -> Tensor:
         square = torch.ones(rows, rows, dtype=torch.bool, device=self.kv.device).tril_()

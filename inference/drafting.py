@@ -12,6 +12,7 @@ from foredraft.inference.messages import Draft, Verdict, lineages
 from foredraft.inference.sampling import warp
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.drafter import Drafter
+from foredraft.models.hardware import send
 from foredraft.models.layers import Context
 
 
@@ -53,7 +54,7 @@ class DraftRunner:
         if not all(joins):  # joining rows ride along as blanks, and are overwritten below
             width = settings.depth + 1
             fresh = [[] if join else verdict.tokens for verdict, join in zip(verdicts, joins, strict=True)]
-            tokens = torch.tensor([row + [0] * (width - len(row)) for row in fresh], device=self.device)
+            tokens = send([row + [0] * (width - len(row)) for row in fresh], self.device)
             taps = self.cache.kv.new_zeros(len(verdicts), width, verdicts[0].taps.shape[-1])
             for row, verdict in enumerate(verdicts):
                 if not joins[row]:
@@ -63,11 +64,11 @@ class DraftRunner:
             anchors = {row: [output[row, len(new) - 1] for output in outputs] for row, new in enumerate(fresh)}
         for row, verdict in enumerate(verdicts):
             if joins[row]:
-                tokens = torch.tensor([verdict.tokens[self.unread :]], device=self.device)
+                tokens = send([verdict.tokens[self.unread :]], self.device)
                 taps = verdict.taps.to(self.cache.kv) if self.unread else self.cache.kv.new_zeros(lengths[row], 0)
                 anchors[row] = [output[0, -1] for output in self.cache.fill(self.settle, row, 0, tokens, taps[None])]
         state, hidden = (torch.stack([anchors[row][part] for row in range(len(ends))])[:, None] for part in (0, 1))
-        seeds = torch.tensor([verdict.seed for verdict in verdicts], device=self.device)
+        seeds = send([verdict.seed for verdict in verdicts], self.device)
         sight = torch.empty(len(ends), 1, 0, dtype=torch.bool, device=self.device)
         return Batch(self, settings, self.cache.view(lengths), seeds), Rows(state, self.drafter.head(hidden), sight)
 
@@ -84,7 +85,7 @@ class Batch:
     def only(self, requests: list[int], anchors: Rows) -> tuple["Batch", Rows]:
         if len(requests) == len(self.seeds):
             return self, anchors
-        index = torch.tensor(requests, device=self.seeds.device)
+        index = send(requests, self.seeds.device)
         view = self.view.copy_of(index, self.settings.depth * self.settings.width)
         return Batch(self.runner, self.settings, view, self.seeds[index]), Rows(*(part[index] for part in anchors))
 
@@ -106,13 +107,11 @@ class Batch:
         one more depth right, so K passes unroll afresh.
         """
         device = self.seeds.device
-        tokens, parents = torch.tensor([[d.tokens, d.parents] for d in drafts], device=device).unbind(1)
+        tokens, parents = send([[d.tokens, d.parents] for d in drafts], device).unbind(1)
         sight = lineages(drafts, device)[:, :, 1:]
         fresh = anchors.state.expand(-1, tokens.shape[1], -1)
         carried = torch.stack([own if states is None else states for own, states in zip(fresh, saved, strict=True)])
-        keep = (torch.tensor([states is not None for states in saved], device=device)[:, None] & (parents > 0))[
-            ..., None
-        ]
+        keep = send([[[states is not None]] for states in saved], device) & (parents > 0)[..., None]
         unrolls = self.runner.drafter.taps and any(states is None for states in saved)
         for _ in range(self.settings.depth if unrolls else 1):
             state, logits = self.view.run(self.runner.step, sight[:, 1:], tokens, torch.where(keep, carried, fresh))

@@ -13,7 +13,7 @@ MOST_SHAPES = 512
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor | None, ...]
 
 
 class Graphs:
@@ -22,10 +22,19 @@ class Graphs:
         self.stream = torch.cuda.Stream(device)
         self.pool = torch.cuda.graph_pool_handle()
         self.known: OrderedDict[Hashable, _Graph | None] = OrderedDict()
+        self.busy = False
 
-    def run(self, key: Hashable, step: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
+    def run(self, key: Hashable, step: Callable[..., tuple], *inputs: Tensor) -> tuple:
         """`key` must cover all that `step` depends on, apart from `inputs`. Running it twice must be harmless."""
-        key = (key, *(tensor.shape for tensor in inputs))
+        if self.busy:  # a step inside a step is part of the outer graph
+            return step(*inputs)
+        self.busy = True
+        try:
+            return self._run((key, *(tensor.shape for tensor in inputs)), step, inputs)
+        finally:
+            self.busy = False
+
+    def _run(self, key: Hashable, step: Callable[..., tuple], inputs: tuple[Tensor, ...]) -> tuple:
         if key not in self.known:
             self.known[key] = None
             if len(self.known) > MOST_SHAPES:
@@ -36,9 +45,10 @@ class Graphs:
         for static, tensor in zip(captured.inputs, inputs, strict=True):
             static.copy_(tensor)
         captured.graph.replay()
-        return tuple(tensor.clone() for tensor in captured.outputs)  # the graphs share their memory
+        # Copies, because the graphs share their memory.
+        return tuple(None if tensor is None else tensor.clone() for tensor in captured.outputs)
 
-    def _capture(self, step: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...]) -> _Graph:
+    def _capture(self, step: Callable[..., tuple], inputs: tuple[Tensor, ...]) -> _Graph:
         static = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
         self.stream.wait_stream(current)

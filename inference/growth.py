@@ -1,6 +1,6 @@
 """Drafts growing from many roots at once, one depth a step."""
 
-from functools import cached_property
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.inference import noise
+from foredraft.inference.cache import View
 from foredraft.inference.drafting import Batch, Rows, pick
 from foredraft.inference.messages import Draft
 from foredraft.inference.sampling import argmax, top, warp
@@ -94,26 +95,41 @@ class Growth:
         paths = chances + scores.repeat_interleave(width, dim=-1)
         return Level(columns, states, None, paths, numbers.repeat_interleave(width, dim=-1))
 
-    @cached_property
-    def grown(self) -> tuple[list, list | None, Tensor, Tensor | None]:
-        """Tokens and parents as lists, so that a hit needs no more than a look-up; then states and probabilities."""
+    def prune(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+        """The arguments of `Drafts`."""
         fields = zip(*self.levels, strict=True)
         pool = Level._make(None if parts[0] is None else torch.cat(parts, dim=2) for parts in fields)
         if pool.scores is None or pool.parents is None:
-            return self.vocabulary[pool.columns].tolist(), None, pool.states, pool.probabilities
+            return self.vocabulary[pool.columns], None, pool.states, pool.probabilities
         # No child scores above its parent, and a stable sort breaks ties for the parent: the best nodes are a tree.
         order = pool.scores.sort(dim=-1, descending=True, stable=True).indices
         kept = order[..., : self.settings.size].sort(dim=-1).values
         parents = torch.searchsorted(F.pad(kept + 1, (1, 0)), pool.parents.gather(-1, kept))
         states = pool.states.take_along_dim(kept[..., None], dim=2)
-        return self.vocabulary[pool.columns.gather(-1, kept)].tolist(), parents.tolist(), states, None
+        return self.vocabulary[pool.columns.gather(-1, kept)], parents, states, None
 
-    def draft(self, request: int, root: int, depth: int) -> tuple[Draft, Tensor]:
-        """A finished draft, and the state that each of its nodes takes."""
-        tokens, parents, states, probabilities = self.grown
-        return Draft(
-            tokens[request][root],
-            list(range(self.settings.depth)) if parents is None else parents[request][root],
-            None if probabilities is None else probabilities[request, root],
-            depth,
-        ), states[request, root]
+
+class Drafts:
+    """Finished drafts, [requests, roots, nodes, ...]. They are fetched at once, so that a hit is only a look-up."""
+
+    def __init__(self, tokens: Tensor, parents: Tensor | None, states: Tensor, probabilities: Tensor | None) -> None:
+        self.tokens, self.parents = tokens.tolist(), None if parents is None else parents.tolist()
+        self.states, self.probabilities = states, probabilities
+
+    def get(self, request: int, root: int, depth: int) -> tuple[Draft, Tensor]:
+        """A draft, and the state that each of its nodes takes."""
+        tokens = self.tokens[request][root]
+        parents = list(range(len(tokens))) if self.parents is None else self.parents[request][root]
+        probabilities = None if self.probabilities is None else self.probabilities[request, root]
+        return Draft(tokens, parents, probabilities, depth), self.states[request, root]
+
+
+def grow(batch: Batch, roots: Rows) -> Drafts:
+    """All depths in one go, for when the verifier is waiting."""
+
+    def work(view: View, seeds: Tensor, *rows: Tensor) -> tuple:
+        return Growth(replace(batch, view=view, seeds=seeds), Rows(*rows)).finish().prune()
+
+    settings = batch.settings
+    tail = roots.sight.shape[-1] + roots.state.shape[1] * (settings.depth - 1) * settings.width
+    return Drafts(*batch.view.repeatable(repr(settings), tail, work, batch.seeds, *roots))

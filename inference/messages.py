@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foredraft.models.hardware import send
+
 
 class Prompt(NamedTuple):
     text: str
@@ -88,7 +90,7 @@ def lineage(parents: tuple[int, ...], device: torch.device) -> Tensor:
     rows = [[True] + [False] * len(parents)]
     for node, parent in enumerate(parents, start=1):
         rows.append([*rows[parent][:node], True, *rows[parent][node + 1 :]])
-    return torch.tensor(rows, device=device)
+    return send(rows, device)
 
 
 def lineages(drafts: list[Draft], device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from foredraft.inference import noise
 from foredraft.inference.messages import Draft
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models.hardware import send
 
 NUCLEUS = 512  # top-p looks among this many tokens first, because sorting them all costs as much as the model
 
@@ -85,7 +86,7 @@ def choose(
     for row, draft in enumerate(drafts):
         if draft.probabilities is not None:
             q[row, :-1, vocabulary] = draft.probabilities.to(q.device)
-    proposed = F.pad(torch.tensor([draft.tokens for draft in drafts], device=p.device), (0, 1))[..., None]
+    proposed = F.pad(send([draft.tokens for draft in drafts], p.device), (0, 1))[..., None]
     p_proposed, q_proposed = p.gather(-1, proposed)[..., 0], q.gather(-1, proposed)[..., 0]
     luck = noise.uniform(noise.keys(seeds, positions, noise.ACCEPT))
     accepted = (q_proposed > 0) & (luck * q_proposed < p_proposed)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from foredraft.inference.drafting import Batch, Rows
-from foredraft.inference.growth import Growth
+from foredraft.inference.growth import Drafts, Growth, grow
 from foredraft.inference.messages import Draft, Verdict
+from foredraft.models.hardware import send
 
 
 def wave_size(device: torch.device) -> int:
@@ -23,7 +24,8 @@ class SpeculationCache:
         """`nodes` and `tokens` are the outcomes, [requests, budget]."""
         self.batch, self.glue, self.nodes, self.tokens = batch, glue, nodes, tokens
         self.wave = wave_size(nodes.device)
-        self.waves: list[Growth] = []
+        self.waves: list[Drafts] = []
+        self.growing: Growth | None = None
         self.places = {
             (request, *outcome): (row, rank)
             for row, (request, outcomes) in enumerate(
@@ -37,12 +39,13 @@ class SpeculationCache:
             if answered():
                 return
             ranks = slice(first, first + self.wave)
-            self.waves.append(growth := self._grow(self.nodes[:, ranks], self.tokens[:, ranks]))
-            while not growth.done:
+            self.growing = Growth(self.batch, self._roots(self.nodes[:, ranks], self.tokens[:, ranks]))
+            while not self.growing.done:
                 if answered():
                     return
-                growth.step()
-            _ = growth.grown
+                self.growing.step()
+            self.waves.append(Drafts(*self.growing.prune()))
+            self.growing = None
 
     def look_up(self, verdicts: list[Verdict]) -> dict[int, tuple[Draft, Tensor]]:
         """By request: the draft of each hit, and its nodes' states."""
@@ -50,21 +53,22 @@ class SpeculationCache:
         for verdict in verdicts:
             if place := self.places.get((verdict.request, verdict.node, verdict.tokens[-1])):
                 wave, root = divmod(place[1], self.wave)
-                if wave < len(self.waves) and self.waves[wave].done:
-                    hits[verdict.request] = self.waves[wave].draft(place[0], root, len(verdict.tokens))
+                if wave < len(self.waves):
+                    hits[verdict.request] = self.waves[wave].get(place[0], root, len(verdict.tokens))
                 else:
                     late.append((verdict, *place))
         if late:
-            growth = self._finish({row: rank for _, row, rank in late})
-            hits |= {verdict.request: growth.draft(row, 0, len(verdict.tokens)) for verdict, row, _ in late}
+            drafts = self._finish({row: rank for _, row, rank in late})
+            hits |= {verdict.request: drafts.get(row, 0, len(verdict.tokens)) for verdict, row, _ in late}
         return hits
 
-    def _finish(self, ranks: dict[int, int]) -> Growth:
+    def _finish(self, ranks: dict[int, int]) -> Drafts:
         """Drop every branch but the one that each row needs."""
-        index = torch.tensor([ranks.get(row, 0) for row in range(len(self.nodes))], device=self.nodes.device)
-        if all(rank // self.wave == len(self.waves) - 1 for rank in ranks.values()):
-            return self.waves[-1].narrow(index % self.wave).finish()
-        return self._grow(self.nodes.gather(1, index[:, None]), self.tokens.gather(1, index[:, None])).finish()
+        index = send([ranks.get(row, 0) for row in range(len(self.nodes))], self.nodes.device)
+        if self.growing and all(rank // self.wave == len(self.waves) for rank in ranks.values()):
+            return Drafts(*self.growing.narrow(index % self.wave).finish().prune())
+        nodes, tokens = (outcomes.gather(1, index[:, None]) for outcomes in (self.nodes, self.tokens))
+        return grow(self.batch, self._roots(nodes, tokens))
 
-    def _grow(self, nodes: Tensor, tokens: Tensor) -> Growth:
-        return Growth(self.batch, self.batch.extend(self.glue, nodes, tokens))
+    def _roots(self, nodes: Tensor, tokens: Tensor) -> Rows:
+        return self.batch.extend(self.glue, nodes, tokens)

@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
-import torch
 from torch import Tensor
 
 from foredraft.inference.drafting import Batch, DraftRunner, Rows
 from foredraft.inference.fanout import Guesses
-from foredraft.inference.growth import Growth
+from foredraft.inference.growth import grow
 from foredraft.inference.lookup import Lookup
 from foredraft.inference.messages import Draft, Span, Verdict
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculation import SpeculationCache, wave_size
 from foredraft.models.drafter import Drafter
 from foredraft.models.errors import ForedraftError, require
+from foredraft.models.hardware import send
 
 
 class Speculator:
@@ -73,7 +73,7 @@ class Speculator:
             batch, anchors = self._repair()
             glue = batch.glue(anchors, self.sent, self.states)
             device = self.runner.device
-            tokens, parents = torch.tensor([[d.tokens, d.parents] for d in self.sent], device=device).unbind(1)
+            tokens, parents = send([[d.tokens, d.parents] for d in self.sent], device).unbind(1)
             sent = self.runner.columns[tokens]
             guesses = Guesses.make(batch.foresee(glue), sent, parents, glue.sight, self.guess_count())
             nodes, columns = guesses.best(self.score(guesses), int(self.settings.budget))
@@ -106,8 +106,8 @@ class Speculator:
             return {}
         with self.timed("draft"):
             batch, anchors = self._repair()
-            growth = Growth(*batch.only(rows, anchors)).finish()
-            return {self.verdicts[row].request: growth.draft(place, 0, 0) for place, row in enumerate(rows)}
+            drafts = grow(*batch.only(rows, anchors))
+            return {self.verdicts[row].request: drafts.get(place, 0, 0) for place, row in enumerate(rows)}
 
     @contextmanager
     def timed(self, work: str) -> Iterator[None]:

@@ -11,6 +11,7 @@ from foredraft.inference.cache import Cache
 from foredraft.inference.messages import NO_DRAFT, Answer, Draft, Request, Verdict, lineages
 from foredraft.inference.sampling import accept, argmax, choose
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models.hardware import send
 from foredraft.models.layers import Context
 from foredraft.models.target import Target
 
@@ -37,7 +38,7 @@ class Verifier:
         shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
         self.shared, self.shared_taps = len(shared), None
         if shared:
-            _, taps = self.cache.fill(self._read, 0, 0, torch.tensor([shared], device=self.device))
+            _, taps = self.cache.fill(self._read, 0, 0, send([shared], self.device))
             self.shared_taps = taps[0]
             self.cache.kv[:, 1:rows, :, :, : self.shared] = self.cache.kv[:, :1, :, :, : self.shared]
 
@@ -46,7 +47,7 @@ class Verifier:
         verdicts: list[Verdict] = []
         for group in self._groups(joining):
             prompts = [answer.request.prompt[self.shared :] for answer in group]
-            tokens = torch.tensor([p + [0] * (max(map(len, prompts)) - len(p)) for p in prompts], device=self.device)
+            tokens = send([p + [0] * (max(map(len, prompts)) - len(p)) for p in prompts], self.device)
             states, taps = self.cache.fill(self._read, len(active) + len(verdicts), self.shared, tokens)
             last = states[list(range(len(group))), [len(prompt) - 1 for prompt in prompts]]
             drafts = [NO_DRAFT] * len(group)
@@ -72,7 +73,7 @@ class Verifier:
         rows = [[answer.tokens[-1], *draft.tokens] for answer, draft in zip(active, drafts, strict=True)]
         sight = lineages(drafts, self.device)
         view = self.cache.view([answer.length - 1 for answer in active])
-        logits, taps = view.run(self.judge, sight, torch.tensor(rows, device=self.device))
+        logits, taps = view.run(self.judge, sight, send(rows, self.device))
         verdicts = []
         for row, chosen in enumerate(self._choose(logits, active, drafts, sight)):
             answer, path = active[row], accept(drafts[row], chosen)
@@ -87,7 +88,7 @@ class Verifier:
     def _choose(self, logits: Tensor, answers: list[Answer], drafts: list[Draft], sight: Tensor) -> list[list[int]]:
         if self.settings.temperature == 0:
             return argmax(logits).tolist()
-        seeds, ends = torch.tensor([[a.request.seed, a.length] for a in answers], device=self.device).unbind(1)
+        seeds, ends = send([[a.request.seed, a.length] for a in answers], self.device).unbind(1)
         positions = ends[:, None] + sight.sum(-1) - 1
         return choose(logits, seeds, positions, drafts, self.vocabulary, self.settings).tolist()
 
@@ -95,7 +96,7 @@ class Verifier:
     def features(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The normed last state and the taps at every position of a known text."""
         self.cache.reserve(1, len(tokens))
-        states, taps = self.cache.fill(self._read, 0, 0, torch.tensor([tokens], device=self.device))
+        states, taps = self.cache.fill(self._read, 0, 0, send([tokens], self.device))
         return states[0], taps[0]
 
 

@@ -25,6 +25,11 @@ def pick_device(name: str | None, key: str) -> torch.device:
         raise ForedraftError(f"{key}={name} cannot be used: {first_line(error)}") from error
 
 
+def send(values: list, device: torch.device) -> torch.Tensor:
+    """`torch.tensor(values, device=device)` would wait for all the work that the device has queued."""
+    return torch.tensor(values).to(device, non_blocking=True)
+
+
 def make_current(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)

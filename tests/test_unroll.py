@@ -12,7 +12,7 @@ from foredraft.data.packing import pack
 from foredraft.inference.drafting import DraftRunner
 from foredraft.inference.messages import Verdict
 from foredraft.inference.settings import DecodeSettings
-from foredraft.train import chains, loss, objectives
+from foredraft.train import chains, loss, objectives, prefix
 from foredraft.train.unroll import Unroll
 
 SAMPLES = [Sample([2, 5, 6], list(range(7, 21))), Sample([9], [8, 7, 12, 30]), Sample([4, 4, 4, 4, 3], [6, 1])]
@@ -83,10 +83,27 @@ def test_packing_and_chunking_change_neither_loss_nor_gradients(source, verifier
     drafter = tiny.make_drafter(source, layers=2)
     apart = sum(unroll(drafter, objective)(packed(verifier, drafter, [sample])).loss for sample in SAMPLES)
     expected = gradients(drafter, apart)
-    monkeypatch.setattr(chains, "QUERIES", 3)
-    monkeypatch.setattr(chains, "KEPT_KEYS", 4)
+    monkeypatch.setattr(prefix, "QUERIES", 3)
+    monkeypatch.setattr(prefix, "KEPT_KEYS", 4)
     together = unroll(drafter, objective)(packed(verifier, drafter, SAMPLES)).loss
     torch.testing.assert_close((together, gradients(drafter, together)), (apart, expected), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.skipif(tiny.DEVICE.type != "cuda", reason="FlexAttention has no backward pass elsewhere")
+def test_flex_attention_equals_the_plain_path(tmp_path, monkeypatch):
+    source = tiny.make_target(tmp_path, head_dim=64)
+    drafter, verifier = tiny.make_drafter(source), tiny.verifier_for(source)
+    drafter.stack.blocks[0].qkv.weight.data *= 3
+    samples = [
+        Sample([2] * prompt, torch.randint(32, (answer,)).tolist()) for prompt, answer in [(200, 300), (1, 3), (9, 150)]
+    ]
+    rows, head = packed(verifier, drafter, samples), source.head().bfloat16()
+    results = []
+    for flex in True, False:
+        monkeypatch.setattr(chains, "flex_suits", lambda _, flex=flex: flex)
+        value = Unroll(drafter, partial(objectives.sync, steps=4, decay=1.0), head).cuda()(rows).loss
+        results.append([value, *gradients(drafter, value)])
+    assert max((ours - plain).norm() / plain.norm() for ours, plain in zip(*results, strict=True)) < 0.03
 
 
 def test_the_fused_loss_equals_autograd():
