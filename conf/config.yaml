@@ -13,7 +13,7 @@ hydra:
     dir: .
   output_subdir: null
   sweep:
-    dir: ${out}
+    dir: multirun
     subdir: .
   help:
     app_name: foredraft

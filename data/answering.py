@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
@@ -28,7 +28,7 @@ from foredraft.models.source import Source
 
 log = logging.getLogger(__name__)
 
-OWN_PROMPTS = 3072
+OWN_PROMPTS = 2304
 SLOTS_A_ROW = 512  # a batch of longer requests gets fewer rows, so that its cache stays the same size
 
 
@@ -57,21 +57,16 @@ class DataPlan:
 
     def stamp(self) -> dict[str, Any]:
         """All that the answers depend on. A file counts by its prompts, not by its name."""
-        data = {
-            key: value
-            for key, value in asdict(self.settings).items()
-            if key not in ("path", "column", "split", "limit")
-        }
+        data = {key: getattr(self.settings, key) for key in ("max_new_tokens", "temperature", "batch_size", "dtype")}
         template = hashlib.sha256(repr(encode_prompt(self.source, "?")).encode()).hexdigest()[:12]
-        stamp = {
-            "target.name (weights)": self.source.fingerprint,
+        samples = self.settings.path is None or self.settings.temperature > 0
+        return self.source.identity() | {
+            "target.name (chat template)": template,
             "data.limit or data.path (number of prompts)": self.count,
             "data.path (prompts)": self.digest,
             "data": data,
-            "target.name (template)": template,
+            "seed": self.seed if samples else None,
         }
-        samples = self.settings.path is None or self.settings.temperature > 0
-        return stamp | {"seed": self.seed if samples else None}
 
     def write_shards(self, folder: Path, load: Callable[[], Verifier], rank: int = 0, ranks: int = 1) -> None:
         size, mine = self.settings.batch_size, range(rank, self.shards, ranks)
@@ -93,6 +88,8 @@ class DataPlan:
                     )
                     bar.update(len(numbers[shard]) - len(prompts))
                     write_shard(shard_path(folder, shard), self._answer(verifier, prompts, counts, bar), counts)
+
+        verifier.cache.release()
 
     def _answer(
         self, verifier: Verifier, prompts: list[list[int]], counts: dict[str, Counter[str]], bar: tqdm

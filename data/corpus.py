@@ -85,6 +85,9 @@ class Corpus:
             tokens = file.get_slice("tokens")[start : start + prompt + answer].tolist()
         return Sample(tokens[:prompt], tokens[prompt:])
 
+    def holds(self, prompt: list[int]) -> bool:
+        return prompt_hash(prompt) in self._hashes
+
     def split(self, validation: int) -> tuple[np.ndarray, np.ndarray]:
         """Indices to train on and to validate on: at most a tenth, chosen by the prompt and not by any seed."""
         order = np.argsort(self._hashes)

@@ -34,8 +34,9 @@ def read_prompts(
             settings.path, key=key, dropped=dropped, column=settings.column, split=settings.split
         )
     for conversation in islice(conversations, settings.limit):
-        tokens = encode_prompt(source, conversation.prompt, conversation.tools)
-        check_fits(source, tokens, f"the prompt at {conversation.origin}")
+        origin = f"the prompt at {conversation.origin}"
+        tokens = encode_prompt(source, conversation.prompt, conversation.tools, origin)
+        check_fits(source, tokens, origin)
         yield Prompt(conversation.prompt[-1]["content"], tokens, conversation.category)
 
 

@@ -35,6 +35,7 @@ def read_conversations(
     `key` is "data" or "eval", for messages that name a setting. A missing file is reported by the
     call itself, and a broken row when the iterator reaches it.
     """
+    source = os.fspath(source)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if source and os.path.exists(path):  # noqa: PTH110 (pathlib's raises inside a forbidden folder)
         files = _prompt_files(path, key, split, dropped)

@@ -13,6 +13,7 @@ class DataSettings:
     column: str | None = None
     split: str = "train"
     limit: int | None = None  # null: all of `path`, or as many prompts of the target's own as the quick start takes
+    folder: str | None = None  # where the answers go, so that runs can share them; null is OUT/data
     max_new_tokens: int = 128
     temperature: float = 0.0
     batch_size: int = 256

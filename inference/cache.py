@@ -33,13 +33,16 @@ class Cache:
     def round_up(self, slots: int) -> int:
         return -(-slots // self.granule) * self.granule
 
+    def release(self) -> None:
+        self.kv = self.kv.new_zeros(self._shape(0, 0))
+
     def reserve(self, rows: int, slots: int) -> None:
         """Forget all requests, and make room for `rows` new ones."""
         self.requests = []
         if rows <= self.kv.shape[1] and slots + self.padding <= self.kv.shape[4]:
             return
         shape = self._shape(rows, self.round_up(slots + self.padding))
-        self.kv = self.kv.new_zeros(self._shape(0, 0))
+        self.release()
         needed, free = math.prod(shape) * self.kv.itemsize, free_memory(self.device)
         if needed > 0.9 * free:
             raise ForedraftError(

@@ -1,12 +1,11 @@
 """A target and a drafter, loaded and ready to decode."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
 from typing import Self
 
 import torch
-from tokenizers.decoders import DecodeStream
 
 from foredraft.inference.calibration import Costs, timer
 from foredraft.inference.loading import load_drafter, load_verifier
@@ -14,7 +13,7 @@ from foredraft.inference.loop import decode, finished, room
 from foredraft.inference.messages import Answer, Request, Span, request_seed
 from foredraft.inference.placement import Placement
 from foredraft.inference.profile import fit_profile
-from foredraft.inference.remote import RemoteSpeculator
+from foredraft.inference.remote import INTERRUPTED, RemoteSpeculator
 from foredraft.inference.replay import Recording, record
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculation import wave_size
@@ -23,7 +22,7 @@ from foredraft.models.chat import Messages, check_fits, encode_prompt
 from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint, open_checkpoint
 from foredraft.models.drafter import Profile
 from foredraft.models.errors import ForedraftError
-from foredraft.models.hardware import running_on
+from foredraft.models.hardware import fitting, running_on
 from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
 
@@ -41,15 +40,18 @@ CALIBRATION_PROMPTS = (
 
 
 def open_models(
-    checkpoint: str | None, target: str | None, modes: Sequence[str]
+    checkpoint: str | None, target: TargetSettings, modes: Sequence[str]
 ) -> tuple[Source, Checkpoint | LanguageModelCheckpoint | None]:
     """Check the names, without loading any weights."""
     if checkpoint is not None:
-        opened = open_checkpoint(checkpoint, target)
-        return opened.target, opened
-    if target is None or set(modes) != {"ar"}:
+        opened = open_checkpoint(checkpoint, target.name)
+        source = opened.target
+    elif target.name is not None and set(modes) == {"ar"}:
+        opened, source = None, Source(target.name)
+    else:
         raise ForedraftError("checkpoint is not set: name a drafter, or decode in mode ar alone with target.name")
-    return Source(target), None
+    source.template |= target.template
+    return source, opened
 
 
 def make_request(source: Source, prompt: list[int], max_new_tokens: int, seed: int, origin: str) -> Request:
@@ -69,9 +71,10 @@ class Engine:
     ) -> None:
         self.settings, self.target = settings or DecodeSettings(), target or TargetSettings()
         modes = modes or [self.settings.mode]
-        self.source, self.checkpoint = open_models(checkpoint, self.target.name, modes)
+        self.source, self.checkpoint = open_models(checkpoint, self.target, modes)
         self.placement = Placement.choose(self.target, self.settings)
-        self._name, self._remote = checkpoint, None
+        self._name, self._remote = str(checkpoint), None
+        self._running: Generator[Answer, None, None] | None = None
         self._plans: dict[str, tuple[DecodeSettings, int | None]] = {}
         try:
             if "ssd" in modes:
@@ -100,37 +103,47 @@ class Engine:
         return make_request(self.source, tokens, self.settings.max_new_tokens, request_seed(seed, index), "prompt")
 
     def generate(self, prompts: Sequence[str | Messages], seed: int = 0) -> list[Answer]:
+        if isinstance(prompts, str):
+            raise TypeError("generate takes a list of prompts")
         return finished(self.run([self.request(prompt, seed, index) for index, prompt in enumerate(prompts)]))
 
     def text(self, answer: Answer) -> str:
-        return self.source.tokenizer.decode(answer.tokens, skip_special_tokens=True)
+        tokenizer = self.source.tokenizer
+        return tokenizer.decode(answer.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def stream(self, prompt: str | Messages, seed: int = 0) -> Iterator[tuple[str, Answer]]:
         """Each round's new text, with the answer so far. A character split over tokens waits until it is whole."""
-        decoder, tokenizer = DecodeStream(skip_special_tokens=True), self.source.tokenizer.backend_tokenizer
-        seen = 0
+        shown = 0
         for answer in self.run([self.request(prompt, seed)]):
-            pieces = [decoder.step(tokenizer, token) for token in answer.tokens[seen:]]
-            seen = len(answer.tokens)
-            yield "".join(filter(None, pieces)), answer
+            text = self.text(answer)
+            new = (text if answer.done else text.rstrip("\N{REPLACEMENT CHARACTER}"))[shown:]
+            shown += len(new)
+            yield new, answer
 
     def run(
         self, requests: Sequence[Request], settings: DecodeSettings | None = None, trace: list[Span] | None = None
     ) -> Iterator[Answer]:
         """Yield answers as they grow. `settings` may differ from the engine's in all but dtype and placement."""
+        if self._running:
+            self._running.close()
         settings, fast_from = self.plan(settings or self.settings)
+        self._speculator(settings.mode)  # like `plan`, this may need a run of its own
+        self._running = running = self._run(requests, settings, fast_from, trace)
+        yield from running
+        if self._running is not running:
+            raise ForedraftError("an engine decodes one run at a time, and a later one has ended this one")
+
+    def _run(
+        self, requests: Sequence[Request], settings: DecodeSettings, fast_from: int | None, trace: list[Span] | None
+    ) -> Generator[Answer, None, None]:
         speculator = self._speculator(settings.mode)
         if speculator and self.checkpoint:
             self.verifier.configure(settings, self.checkpoint.taps, speculator.vocabulary)
         else:
             self.verifier.configure(settings)
-        try:
-            with running_on(self.placement.verifier_cores if settings.mode == "ssd" else None):
-                yield from decode(requests, settings, self.verifier, speculator, fast_from, trace)
-        except torch.OutOfMemoryError as error:
-            raise ForedraftError(
-                "out of memory: lower decode.batch_size, decode.max_new_tokens, decode.budget or decode.nodes"
-            ) from error
+        share = self.placement.verifier_cores if settings.mode == "ssd" else None
+        with running_on(share), fitting("decode.batch_size", "decode.max_new_tokens", "decode.budget"):
+            yield from decode(requests, settings, self.verifier, speculator, fast_from, trace)
 
     def warm_up(self, requests: Sequence[Request], settings: DecodeSettings) -> None:
         """Allocate the caches that `requests` need, and pay what only the first rounds cost."""
@@ -189,7 +202,8 @@ class Engine:
         return self.checkpoint
 
     def _speculator(self, mode: str) -> Speculator | RemoteSpeculator | None:
-        if mode == "ssd" and self._remote is None:
+        if mode == "ssd" and (self._remote is None or self._remote.lost == INTERRUPTED):
+            self.close()
             self._remote = self._start_remote()
             self._remote.connect(self.profile)
         return self._remote if mode == "ssd" else self.inline if mode == "sd" else None

@@ -19,7 +19,7 @@ from foredraft.inference.replay import BATCH_SIZE, replay
 from foredraft.inference.results import read_results, write_results
 from foredraft.inference.settings import DecodeSettings, EvalSettings
 from foredraft.inference.timeline import handoff, timeline
-from foredraft.models.errors import ForedraftError
+from foredraft.models.errors import ForedraftError, require
 from foredraft.models.hardware import running_on
 from foredraft.models.settings import TargetSettings
 
@@ -45,6 +45,8 @@ class Evaluation:
     def __post_init__(self) -> None:
         """Refuse what cannot work now, which under `run` is before training."""
         self.placement = Placement.choose(self.target, self.decode)
+        sizes, count = self.settings.batch_sizes, len(self.prompts)
+        require(max(sizes, default=0) <= count, "eval.batch_sizes", sizes, f"at most the {count} prompts")
         if self.settings.verifier_share and self.placement.verifier_cores is None:
             raise ForedraftError(
                 "eval.verifier_share is for the CPU: on a device, ar and sd already have only the verifier's"
@@ -55,16 +57,16 @@ class Evaluation:
             raise ForedraftError("eval.sweep needs sd or ssd among eval.modes")
 
     def run(self, checkpoint: str | None, out: Path, reuse: bool) -> dict[str, Any]:
-        source, opened = open_models(checkpoint, self.target.name, self.settings.modes)
+        source, opened = open_models(checkpoint, self.target, self.settings.modes)
         identity = {
             "prompts": hashlib.sha256(repr(self.prompts).encode()).hexdigest()[:16],
             "drafter": opened and opened.digest,
-            "target": source.fingerprint,
+            "target": source.identity(),
             "hardware": {mode: self.placement.describe(mode) for mode in self.settings.modes},
             "compile": self.target.compile,
             "seed": self.seed,
             "decode": asdict(self.decode),
-            "eval": asdict(self.settings),
+            "eval": asdict(replace(self.settings, path=self.settings.path and str(self.settings.path))),
         }
         if (
             reuse
@@ -88,7 +90,7 @@ class Evaluation:
             for arm in sorted(arms, key=lambda arm: -arm.batch_size):
                 with self._hardware(arm):
                     engine.warm_up(requests, arms[arm])
-            results = {"prompts": len(requests), "target": source.name, "checkpoint": checkpoint}
+            results = {"prompts": len(requests), "target": source.name, "checkpoint": checkpoint and str(checkpoint)}
             results["setup_seconds"] = perf_counter() - start
             trace: list[Span] = []
             answers = self._measure(engine, requests, arms, trace)

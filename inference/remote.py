@@ -18,6 +18,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.models.drafter import Profile
 from foredraft.models.errors import ForedraftError
 
+INTERRUPTED = "was interrupted"
 START_TIMEOUT = 1800.0  # loading, and perhaps compiling
 SECONDS_A_PROMPT_TOKEN = 0.005  # added to the timeout, because a long prompt is slow without hanging
 
@@ -73,7 +74,7 @@ class RemoteSpeculator:
         if self.lost or not self.close.alive:
             self.lost = self.lost or "was closed"
             return None
-        self.lost = "was interrupted"  # stays if Ctrl-C leaves a reply unread, which would put us out of step
+        self.lost = INTERRUPTED  # stays if Ctrl-C leaves a reply unread, which would put us out of step
         try:
             if message is not None:
                 self.channel.send(message)

@@ -50,7 +50,7 @@ class DecodeSettings:
         require(0 <= self.temperature < math.inf, "decode.temperature", self.temperature, "0 or more")
         require(0 < self.top_p <= 1, "decode.top_p", self.top_p, "above 0 and at most 1")
         require(0 <= self.cache_aware <= 1, "decode.cache_aware", self.cache_aware, "from 0 to 1")
-        require(0 < self.timeout < math.inf, "decode.timeout", self.timeout, "above 0")
+        require(0 < self.timeout <= 86400, "decode.timeout", self.timeout, "above 0 and at most 86400")
         self._check_tree()
         if self.cache_aware < 1 and not self.samples_drafts:
             raise ForedraftError(
@@ -100,7 +100,7 @@ class SweepSettings:
 class EvalSettings:
     path: str | None = None  # null: the built-in general prompts
     column: str | None = None
-    split: str = "train"
+    split: str = "test"
     limit: int | None = None
     modes: list[str] = field(default_factory=lambda: list(MODES))
     batch_sizes: list[int] = field(default_factory=list)  # also run every mode at these

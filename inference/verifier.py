@@ -97,6 +97,8 @@ class Verifier:
         """The normed last state and the taps at every position of a known text."""
         self.cache.reserve(1, len(tokens))
         states, taps = self.cache.fill(self._read, 0, 0, send([tokens], self.device))
+        if not states.isfinite().all():  # no mask hides a NaN, so it would spoil the texts after this one
+            self.cache.release()
         return states[0], taps[0]
 
 

@@ -1,5 +1,7 @@
 """Text to the target's tokens, through its own chat template. A base model continues plain text."""
 
+import re
+from datetime import date
 from typing import Any
 
 from jinja2 import TemplateError
@@ -9,14 +11,20 @@ from foredraft.models.source import Source
 
 Messages = list[dict[str, Any]]
 
+# Some templates print today's date, which would change every prompt, and so every stage, at midnight.
+TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+TEMPLATE_DATE = date(2025, 1, 1)
 
-def encode_prompt(source: Source, prompt: str | Messages, tools: Messages | None = None) -> list[int]:
+
+def encode_prompt(
+    source: Source, prompt: str | Messages, tools: Messages | None = None, origin: str = "prompt"
+) -> list[int]:
     """Everything that precedes the answer's first token."""
     tokenizer = source.tokenizer
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if tokenizer.chat_template is None:
         return tokenizer.encode("\n\n".join(message["content"] for message in messages), verbose=False)
-    return tokenizer.encode(_render(source, messages, tools), add_special_tokens=False, verbose=False)
+    return tokenizer.encode(_render(source, messages, tools, origin), add_special_tokens=False, verbose=False)
 
 
 def encode_opening(source: Source) -> list[int]:
@@ -24,7 +32,11 @@ def encode_opening(source: Source) -> list[int]:
     tokenizer = source.tokenizer
     if tokenizer.chat_template is not None:
         mark = "\N{OBJECT REPLACEMENT CHARACTER}"
-        opening = _render(source, [{"role": "user", "content": mark}]).partition(mark)[0].rstrip(" ")
+        opening = (
+            _render(source, [{"role": "user", "content": mark}], None, "a lone user turn")
+            .partition(mark)[0]
+            .rstrip(" ")
+        )
         if opening:
             return tokenizer.encode(opening, add_special_tokens=False)
     return [min(source.stop_tokens, default=0) if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
@@ -40,8 +52,13 @@ def check_fits(source: Source, tokens: list[int], origin: str) -> None:
         )
 
 
-def _render(source: Source, messages: Messages, tools: Messages | None = None) -> str:
+def _render(source: Source, messages: Messages, tools: Messages | None, origin: str) -> str:
+    template = TODAY.sub(
+        lambda call: repr(TEMPLATE_DATE.strftime(call[2])), source.tokenizer.get_chat_template(None, tools)
+    )
     try:
-        return source.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
+        return source.tokenizer.apply_chat_template(
+            messages, tools=tools, chat_template=template, add_generation_prompt=True, tokenize=False, **source.template
+        )
     except TemplateError as error:
-        raise ForedraftError(f"the chat template of {source.name} refuses a prompt: {first_line(error)}") from error
+        raise ForedraftError(f"the target's chat template refuses {origin}: {first_line(error)}") from error

@@ -28,7 +28,7 @@ def save_drafter(drafter: TrainableDrafter, folder: Path, recipe: dict[str, Any]
     """What changes between two saves of a run is all in the weights' file, so one rename makes a save."""
     config = {
         "foredraft_format": FORMAT_VERSION,
-        "target": {"name": drafter.source.name, "fingerprint": drafter.source.fingerprint},
+        "target": {key: getattr(drafter.source, key) for key in ("name", "fingerprint", "template")},
         "drafter": asdict(drafter.settings),
         "recipe": recipe,
     }
@@ -59,6 +59,7 @@ class Checkpoint:
                 f"{self.label} was made for another target: {made_for['name']}, "
                 f"whose weights were not those of target.name={self.target.name}"
             )
+        self.target.template = dict(made_for["template"])
         self.settings = DrafterSettings(**self.config["drafter"])
         self.kind = drafter_class(self.settings.kind)
         self.taps = self.kind.choose_taps(self.settings, self.target.layers)

@@ -25,7 +25,11 @@ def atomic(path: Path) -> Iterator[Path]:
         for file in partial.iterdir() if partial.is_dir() else [partial]:
             with file.open("rb") as handle:
                 os.fsync(handle.fileno())
-        partial.replace(path)
+        if path.is_dir():  # it may hold hidden files, or be a shell's working folder
+            for file in partial.iterdir():
+                file.replace(path / file.name)
+        else:
+            partial.replace(path)
     finally:
         _remove(partial)
 
@@ -80,6 +84,8 @@ def check_stamp(folder: Path, settings: dict[str, Any]) -> None:
     if not (folder / "settings.json").exists():
         if has_files(folder):
             raise ForedraftError(f"{folder} holds files that this stage did not write: change out")
+        return
+    if not any(folder.glob("*.safetensors")):  # it failed before it had saved anything
         return
     stamped = read_json(folder / "settings.json")
     for key, value in flatten(settings).items():

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from foredraft.models.errors import ForedraftError, first_line
+from foredraft.models.errors import ForedraftError, first_line, require
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -18,7 +18,12 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 def pick_device(name: str | None, key: str) -> torch.device:
     if name is None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
-        name = f"{accelerator.type}:{os.environ.get('LOCAL_RANK', 0)}" if accelerator else "cpu"
+        name = (
+            f"{accelerator.type}:{os.environ.get('LOCAL_RANK', 0)}"
+            if accelerator and accelerator.type != "mps"
+            else "cpu"
+        )
+    require(not name.startswith("mps"), key, name, "another device: mps is not supported")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
@@ -40,6 +45,17 @@ def free_memory(device: torch.device) -> int:
         return psutil.virtual_memory().available
     backend = torch.get_device_module(device)
     return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
+
+
+@contextmanager
+def fitting(*keys: str) -> Iterator[None]:
+    """Name the settings to lower if memory runs out."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise ForedraftError(f"out of memory: lower {' or '.join(keys)}") from error
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """Settings under the keys `target` and `drafter`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from foredraft.models.errors import require, require_at_least
 
@@ -10,6 +11,7 @@ class TargetSettings:
     name: str | None = None  # hub id or folder; null takes the checkpoint's, or else the quick start's
     device: str | None = None  # null: this rank's accelerator, or the CPU
     compile: bool = True
+    template: dict[str, Any] = field(default_factory=dict)  # arguments of the chat template, beside a checkpoint's
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """A model folder or hub id: its config, tokenizer and single tensors, without loading the model."""
 
 import hashlib
+import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,6 +20,8 @@ from foredraft.models.errors import ForedraftError, first_line
 from foredraft.models.files import read_json
 from foredraft.models.layers import Rope, Sizes
 
+log = logging.getLogger(__name__)
+
 FAMILIES = ("llama", "ministral", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
 
@@ -25,6 +29,7 @@ class Source:
     """`key` is the setting that named the model, for error messages."""
 
     def __init__(self, name: str, key: str = "target.name") -> None:
+        name = str(name)
         self.local = Path(name).expanduser().is_dir()
         self.name = str(Path(name).expanduser().resolve()) if self.local else name
         self.key = key
@@ -38,6 +43,9 @@ class Source:
             )
         if self.config.rope_parameters["rope_type"] == "longrope":
             raise ForedraftError(f"{key}={name} uses longrope, whose cached keys change with the length")
+        if getattr(self.config, "quantization_config", None):
+            raise ForedraftError(f"{key}={name} is quantised: name the model that it was made from")
+        self.template: dict[str, Any] = {}  # arguments of the chat template
         self.layers: int = self.config.num_hidden_layers
         self.context: int = self.config.max_position_embeddings
 
@@ -70,37 +78,63 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> Any:
+        """Not in Mistral's own format, in which an instruct model seems to have no chat template."""
         with self.reading():
-            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=False, mistral_format=False)
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         """What ends an answer in transformers' `generate`."""
         file = self._file("generation_config.json")
-        stops = read_json(file).get("eos_token_id") if file else self.config.eos_token_id
+        generation = read_json(file) if file else {"eos_token_id": self.config.eos_token_id}
+        if generation.get("repetition_penalty", 1) != 1:
+            log.warning("%s suggests a repetition_penalty, which is not applied", self.name)
+        stops = generation.get("eos_token_id")
         return frozenset([stops] if isinstance(stops, int) else stops or ())
 
     def embedding(self) -> Tensor:
         return self._tensor("model.embed_tokens.weight")
 
     def head(self) -> Tensor:
-        return self.embedding() if self.config.tie_word_embeddings else self._tensor("lm_head.weight")
+        """As in transformers, a stored head counts even if the config says that it is tied."""
+        return self._tensor("lm_head.weight") if "lm_head.weight" in self._files else self.embedding()
 
     @cached_property
     def fingerprint(self) -> str:
         """Tells targets apart, fine-tunes of one model too, whatever their names, dtypes and sharding."""
+        parts = "self_attn.q", "self_attn.v", "self_attn.o", "mlp.up", "mlp.down"
+        names = [f"model.layers.{self.layers - 1}.{part}_proj.weight" for part in parts]
+        matrices = [self.embedding(), self.head(), *(self._tensor(name) for name in names if name in self._files)]
         digest = hashlib.sha256(f"{self.layers} {self.sizes.vocabulary}".encode())
-        last_layer = self._tensor(f"model.layers.{self.layers - 1}.self_attn.v_proj.weight")
-        for tensor in (self.embedding()[:64], last_layer[:64], self._tensor("model.norm.weight")):
+        for tensor in (*(matrix[:16] for matrix in matrices), self._tensor("model.norm.weight")):
             digest.update(tensor.bfloat16().float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    def identity(self) -> dict[str, Any]:
+        """All about the target that its answers depend on."""
+        window = [getattr(self.config, key, None) for key in ("sliding_window", "max_window_layers")]
+        return {
+            "target.name (weights)": self.fingerprint,
+            "target.name (RoPE)": json.dumps(self.config.rope_parameters, sort_keys=True),
+            "target.name (context and window)": [self.context, *window],
+            "target.name (stop tokens)": sorted(self.stop_tokens),
+            "target.template": json.dumps(self.template, sort_keys=True),
+        }
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        """The file that holds each tensor."""
+        if index := self._file("model.safetensors.index.json"):
+            return read_json(index)["weight_map"]
+        if (file := self._file("model.safetensors")) is None:
+            raise ForedraftError(f"{self.key}={self.name} has no weights in safetensors format")
+        with self.reading(), safe_open(file, "pt") as tensors:
+            return dict.fromkeys(tensors.keys(), file.name)
+
     def _tensor(self, name: str) -> Tensor:
         """Mapped from the file, so that only the rows in use take memory."""
-        index = self._file("model.safetensors.index.json")
-        file = self._file(read_json(index)["weight_map"].get(name, "") if index else "model.safetensors")
-        if file is None:
-            raise ForedraftError(f"{self.key}={self.name} has no safetensors file with {name}")
+        if name not in self._files or (file := self._file(self._files[name])) is None:
+            raise ForedraftError(f"{self.key}={self.name} lacks the tensor {name}")
         with self.reading(), safe_open(file, "pt") as tensors:
             return tensors.get_tensor(name)
 

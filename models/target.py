@@ -44,7 +44,7 @@ def adopt(model: Any, source: Source, embedding: Tensor, device: torch.device) -
     stack = Stack(source.sizes, blocks, source.rope())
     stack.norm.weight = nn.Parameter(model.model.norm.weight.clone())
     target = Target(nn.Embedding.from_pretrained(embedding), stack, _fuse(model.lm_head)).to(device)
-    if source.config.tie_word_embeddings:
+    if model.lm_head.weight is model.model.embed_tokens.weight:
         target.head.weight = target.embedding.weight
     return target.requires_grad_(False).eval()
 

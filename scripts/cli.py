@@ -31,7 +31,7 @@ COMMANDS = {
 USAGE = "usage: foredraft COMMAND [key=value ...] [--help]\n\n" + "\n".join(
     f"  {name:10}{does}" for name, does in COMMANDS.items()
 )
-PATH_KEYS = ("out", "checkpoint", "init", "target.name", "data.path", "eval.path")
+PATH_KEYS = ("out", "checkpoint", "init", "target.name", "data.path", "data.folder", "eval.path")
 
 
 def main() -> None:
@@ -43,7 +43,7 @@ def main() -> None:
         _fail(f"unknown command {command}: choose one of {', '.join(COMMANDS)}")
     sys.argv = [f"foredraft {command}", *map(_as_typed, arguments)]
     with _one_line_errors():
-        _app(command)()
+        _app(command, out_varies=any(each.startswith("out=") and "," in each for each in arguments))()
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def _one_line_errors() -> Iterator[None]:
         _fail("interrupted", 130)
 
 
-def _app(command: str) -> Callable[[], Any]:
+def _app(command: str, out_varies: bool) -> Callable[[], Any]:
     from foredraft import commands  # imports torch, which the usage text can do without
     from foredraft.conf.schema import Config
 
@@ -70,9 +70,11 @@ def _app(command: str) -> Callable[[], Any]:
     @_one_line_errors()  # in here too, or Hydra would add a line of its own
     def app(composed: DictConfig) -> None:
         _log_to_stderr()
-        config: Any = OmegaConf.to_object(composed)
-        if HydraConfig.get().mode == RunMode.MULTIRUN and not OmegaConf.is_interpolation(composed, "out"):
-            config.out = str(Path(config.out) / str(HydraConfig.get().job.num))
+        # Merged once more, so that the schema also checks a user's own config file, and keys added with `+`.
+        config: Any = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed) or {}))
+        job = HydraConfig.get()
+        if job.mode == RunMode.MULTIRUN and not out_varies and not OmegaConf.is_interpolation(composed, "out"):
+            config.out = str(Path(config.out) / str(job.job.num))
         getattr(commands, command)(config)
 
     return app
@@ -83,10 +85,12 @@ def _as_typed(argument: str) -> str:
     key, _, value = argument.partition("=")
     if key != "prompt" and key not in PATH_KEYS:
         return argument
+    if key != "prompt" and value.startswith("~/"):
+        value = str(Path.home() / value[2:])
     with suppress(HydraException):
-        parsed = OverridesParser.create().parse_override(argument)
-        if key != "prompt":
-            return argument
+        parsed = OverridesParser.create().parse_override(f"{key}={value}")
+        if key != "prompt" and not isinstance(parsed._value, float):
+            return f"{key}={value}"
         if isinstance(parsed._value, QuotedString):
             value = parsed._value.text
     *before, last = value.split("${")

@@ -41,7 +41,7 @@ def export(config: Config) -> None:
 def generate(config: Config) -> None:
     if not config.prompt:
         raise ForedraftError("prompt is not set: add prompt=TEXT")
-    source, _ = open_models(config.checkpoint, config.target.name, [config.decode.mode])
+    source, _ = open_models(config.checkpoint, config.target, [config.decode.mode])
     check_fits(source, encode_prompt(source, config.prompt), "prompt")
     with Engine(config.checkpoint, config.decode, config.target) as engine:
         engine.warm_up([engine.request(config.prompt)], config.decode)

@@ -1,7 +1,6 @@
 """The stages, as the commands run them and as Python calls them. Each checks all its input before long work."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,10 +9,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accelerate import Accelerator
-
 from foredraft.conf.schema import QUICK_START_TARGET, Config
 from foredraft.data.answering import DataPlan
+from foredraft.data.corpus import Corpus
 from foredraft.data.prompts import read_prompts
 from foredraft.inference.engine import open_models
 from foredraft.inference.evaluation import Evaluation
@@ -24,10 +22,10 @@ from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError
 from foredraft.models.export import check_exportable, export_drafter
 from foredraft.models.files import check_stamp, sole_writer, stamp
-from foredraft.models.hardware import keep_freed_memory, pick_device, return_freed_memory
+from foredraft.models.hardware import fitting, keep_freed_memory, pick_device, return_freed_memory
 from foredraft.models.source import Source
 from foredraft.train.plan import TrainPlan
-from foredraft.train.tracking import trackers
+from foredraft.train.ranks import first_rank, make_accelerator
 
 log = logging.getLogger(__name__)
 
@@ -40,46 +38,47 @@ class Outcome(NamedTuple):
 
 def run(config: Config) -> Outcome:
     out, workshop = _out(config), _Workshop(config)
-    evaluation = _evaluation(config, workshop.source)
-    plan = workshop.plan_training()
-    with workshop.writing():
-        workshop.train(plan)
-        del workshop.verifier
-        return_freed_memory()
-        if not _first_rank():
-            return Outcome(out / "drafter", None, None)
-        trained = replace(config, checkpoint=str(out / "drafter"), out=str(out / "export"))
-        results = evaluation.run(trained.checkpoint, out, reuse=True)
-        try:
-            check_exportable(plan.drafter, config.format)
-        except ForedraftError as reason:
-            log.warning("Not exported: %s", reason)
-            return Outcome(out / "drafter", results, None)
-        return Outcome(out / "drafter", results, export(trained))
+    evaluation, plan = _evaluation(config, workshop.source), workshop.plan_training()
+    workshop.answer()
+    if seen := sum(map(Corpus.open(workshop.answers).holds, (prompt.tokens for prompt in evaluation.prompts))):
+        log.warning("%d of the evaluation's prompts are also in the training data, which flatters the drafter", seen)
+    workshop.train(plan)
+    del workshop
+    return_freed_memory()
+    checkpoint = out / "drafter"
+    if not first_rank():
+        return Outcome(checkpoint, None, None)
+    with sole_writer(out):
+        results = evaluation.run(str(checkpoint), out, reuse=True)
+    try:
+        check_exportable(plan.drafter, config.format)
+    except ForedraftError as reason:
+        log.warning("Not exported: %s", reason)
+        return Outcome(checkpoint, results, None)
+    return Outcome(checkpoint, results, export(replace(config, checkpoint=str(checkpoint), out=str(out / "export"))))
 
 
 def data(config: Config) -> Path:
     """Returns the folder of answers."""
     workshop = _Workshop(config)
-    with workshop.writing():
-        workshop.answer()
-    return _out(config) / "data"
+    workshop.answer()
+    return workshop.answers
 
 
 def train(config: Config) -> Path:
     """Returns the folder of the best drafter. Runs the data stage first, if it is needed."""
     workshop = _Workshop(config)
     plan = workshop.plan_training()
-    with workshop.writing():
-        workshop.train(plan)
+    workshop.answer()
+    workshop.train(plan)
     return _out(config) / "drafter"
 
 
 def evaluate(config: Config) -> dict[str, Any] | None:
     """Returns what it wrote to `results.json`; on ranks other than the first, None."""
-    source, _ = open_models(config.checkpoint, config.target.name, config.eval.modes)
+    source, _ = open_models(config.checkpoint, config.target, config.eval.modes)
     evaluation = _evaluation(config, source)
-    if not _first_rank():
+    if not first_rank():
         return None
     with sole_writer(_out(config)):
         return evaluation.run(config.checkpoint, _out(config), reuse=False)
@@ -99,10 +98,6 @@ def _out(config: Config) -> Path:
     return out
 
 
-def _first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 def _evaluation(config: Config, source: Source) -> Evaluation:
     dropped: Counter[str] = Counter()
     prompts: list[Prompt] = list(read_prompts(source, config.eval, "eval", dropped))
@@ -120,11 +115,13 @@ class _Workshop:
         self.config, self.out = config, _out(config)
         self.init = Checkpoint(config.init, config.target.name, "init") if config.init else None
         self.source = self.init.target if self.init else Source(config.target.name or QUICK_START_TARGET)
+        self.source.template |= config.target.template
+        self.answers = Path(config.data.folder).expanduser() if config.data.folder else self.out / "data"
         self.data = DataPlan(self.source, config.data, config.seed)
-        check_stamp(self.out / "data", self.data.stamp())
+        check_stamp(self.answers, self.data.stamp())
         device = pick_device(config.target.device, "target.device")
         self.verifier = cache(partial(load_verifier, self.source, device=device, compile=config.target.compile))
-        self.accelerator = Accelerator(cpu=device.type == "cpu", log_with=trackers(config.train.wandb))
+        self.accelerator = make_accelerator(device, config.train.wandb)
 
     def plan_training(self) -> TrainPlan:
         config = self.config
@@ -135,35 +132,34 @@ class _Workshop:
         plan.check(self.out)
         return plan
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        keep_freed_memory()
-        with sole_writer(self.out) if _first_rank() else nullcontext():
-            yield
-
-    def _begin(self, stage: str, settings: dict[str, Any]) -> bool:
-        """Whether there is work left in this stage."""
-        if (self.out / stage / "summary.json").exists():
-            log.info("Reusing the finished %s", self.out / stage)
-            return False
-        if _first_rank():
-            stamp(self.out / stage, settings)
-        self.accelerator.wait_for_everyone()
-        return True
-
     def answer(self) -> None:
-        if self._begin("data", self.data.stamp()):
-            ranks, load = self.accelerator, partial(self.verifier, self.config.data.dtype)
-            self.data.write_shards(self.out / "data", load, ranks.process_index, ranks.num_processes)
-            ranks.wait_for_everyone()
-            if _first_rank():
-                self.data.finish(self.out / "data")
-            ranks.wait_for_everyone()
+        with self._stage(self.answers, self.data.stamp()) as unfinished, fitting("data.batch_size"):
+            if unfinished:
+                ranks, load = self.accelerator, partial(self.verifier, self.config.data.dtype)
+                self.data.write_shards(self.answers, load, ranks.process_index, ranks.num_processes)
+                ranks.wait_for_everyone()
+                if first_rank():
+                    self.data.finish(self.answers)
 
     def train(self, plan: TrainPlan) -> None:
-        self.answer()
-        if self._begin("train", plan.stamp()):
-            if self.config.train.dtype != self.config.data.dtype:
-                self.verifier.cache_clear()
-            plan.run(self.out, partial(self.verifier, self.config.train.dtype), self.accelerator)
+        with self._stage(self.out / "train", plan.stamp()) as unfinished, fitting("train.batch_tokens"):
+            if unfinished:
+                if self.config.train.dtype != self.config.data.dtype:
+                    self.verifier.cache_clear()
+                verifier = self.verifier(self.config.train.dtype)
+                plan.run(self.out, Corpus.open(self.answers), verifier, self.accelerator)
+
+    @contextmanager
+    def _stage(self, folder: Path, settings: dict[str, Any]) -> Iterator[bool]:
+        """Holds the folder, and yields whether there is work left in it."""
+        if (folder / "summary.json").exists():
+            log.info("Reusing the finished %s", folder)
+            yield False
+            return
+        keep_freed_memory()
+        with sole_writer(folder) if first_rank() else nullcontext():
+            if first_rank():
+                stamp(folder, settings)
+            self.accelerator.wait_for_everyone()
+            yield True
             self.accelerator.wait_for_everyone()

@@ -24,7 +24,7 @@ def test_format_version_1_opens(source, tmp_path, kind):
     profile = {"temperature": 1.0, "acceptance": 0.6, "miss": 0.6, "power": 0.7, "lookup_acceptance": 0.2}
     save_file(tensors, tmp_path / "model.safetensors", {"foredraft": json.dumps({"profile": profile, "figures": {}})})
     drafter = {"kind": kind, "layers": 1, "vocabulary": 3, "taps": None, "norm_taps": True, "norm_output": True}
-    target = {"name": source.name, "fingerprint": source.fingerprint}
+    target = {"name": source.name, "fingerprint": source.fingerprint, "template": {}}
     (tmp_path / "config.json").write_text(
         json.dumps({"foredraft_format": 1, "target": target, "drafter": drafter, "recipe": {}})
     )

@@ -116,6 +116,8 @@ def test_hydra_flags_work(foredraft, monkeypatch, tmp_path):
     [
         ("fly", "unknown command fly"),
         ("run decode.kk=3", "unknown key decode.kk"),
+        ("run +decode.temprature=1", "decode.temprature"),
+        ("run target.name={target} eval.batch_sizes=[64]", "at most the 24 prompts"),
         ("run decode.k=0", "decode.k=0"),
         ("run decode.k=2.5", "decode.k"),
         ("run train.steps=many", "train.steps"),
@@ -144,7 +146,8 @@ def test_bad_input_gets_one_line_and_writes_nothing(foredraft, source, checkpoin
 
 
 def test_two_runs_cannot_write_to_one_folder(foredraft, source, prompts, tmp_path):
-    with FileLock(tmp_path / ".lock"):
+    (tmp_path / "data").mkdir()
+    with FileLock(tmp_path / "data" / ".lock"):
         status, _, error = foredraft(f"data out=. target.name={source.name} data.path={prompts}")
     assert status == 1 and "another run is writing" in error
 

@@ -6,9 +6,12 @@ import pytest
 import tiny
 
 from foredraft import stages
+from foredraft.data.answering import DataPlan
 from foredraft.data.corpus import Corpus, Sample, shard_path, write_shard
+from foredraft.inference import cache
 from foredraft.inference.messages import Request
 from foredraft.models.chat import encode_opening, encode_prompt
+from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError
 
 
@@ -99,3 +102,34 @@ def test_finished_answers_are_reused_only_for_the_same_prompts_and_settings(sour
     with pytest.raises(ForedraftError, match=r"data\.path"):
         stages.data(config)
     assert shard_path(tmp_path / "data", 0).stat().st_mtime_ns == written
+
+
+def test_the_template_gets_its_arguments_and_a_fixed_date(tmp_path, prompts):
+    template = "{{ 'a' * (strftime_now('%d') | int) }}" + tiny.TEMPLATE + "{{ '<think>' if think }}"
+    config = tiny.config(tiny.make_target(tmp_path / "target", template=template), tmp_path, prompts, steps=1)
+    config.target.template = {"think": True}
+    assert all(prompt[:2] == [5, 2] and prompt[-1] == 4 for prompt, _ in samples(config))
+    assert encode_prompt(Checkpoint(str(stages.train(config))).target, "b") == [5, 2, 6, 1, 3, 4]
+    config.target.template = {}
+    with pytest.raises(ForedraftError, match=r"target\.template"):
+        stages.data(config)
+
+
+def test_a_stage_that_saved_nothing_takes_new_settings_and_runs_can_share_answers(
+    source, prompts, tmp_path, monkeypatch
+):
+    config = tiny.config(source, tmp_path / "first", prompts, steps=1)
+    config.data.folder = str(tmp_path / "answers")
+    with monkeypatch.context() as patch, pytest.raises(ForedraftError, match="lower batch_size"):
+        patch.setattr(cache, "free_memory", lambda _: 0)
+        stages.data(config)
+    config.data.batch_size = 4
+    stages.train(config)
+    monkeypatch.delattr(DataPlan, "write_shards")
+    assert (stages.train(replace(config, out=str(tmp_path / "second"), seed=1)) / "model.safetensors").exists()
+
+
+def test_other_stop_tokens_are_another_target(tmp_path, prompts):
+    stages.data(tiny.config(tiny.make_target(tmp_path / "one"), tmp_path, prompts))
+    with pytest.raises(ForedraftError, match="stop tokens"):
+        stages.data(tiny.config(tiny.make_target(tmp_path / "two", eos_token_id=4), tmp_path, prompts))

@@ -14,6 +14,7 @@ from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request
 from foredraft.inference.replay import replay
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
 
 SETTINGS = DecodeSettings(dtype="float32", budget=6, fallback="redraft", max_new_tokens=30)
@@ -64,8 +65,10 @@ def test_auto_settings_are_chosen_and_change_no_answer(engine):
 
 
 def test_streaming_gives_the_text_and_may_be_abandoned(engine):
-    next(iter(engine.stream("left")))
+    next(left := engine.run([Request([2, 7, 3], 30)]))
     (answer,) = engine.generate(["hello"])
+    with pytest.raises(ForedraftError, match="one run at a time"):
+        next(left)
     assert "".join(text for text, _ in engine.stream("hello")) == engine.text(answer)
     assert not engine.speculator_lost
 
@@ -82,6 +85,17 @@ def test_the_answer_is_finished_without_a_lost_speculator(checkpoints, caplog, f
         assert answer.tokens == finished(engine.run([request]))[0].tokens == expected.tokens
         assert engine.speculator_lost and not worker.is_running()
     assert told in caplog.text
+
+
+def test_ssd_works_again_after_an_interrupt(checkpoints, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with Engine(checkpoints["eagle3"], SETTINGS) as engine:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Channel, "receive", interrupt)
+            engine.generate(["hello"])
+        assert finished(engine.run([Request([2, 7, 3], 9)]))[0].rounds
 
 
 def test_messages_of_any_size_arrive_whole():

@@ -40,4 +40,4 @@ def test_from_its_own_prompts_to_the_tokens_of_transformers(tmp_path):
             assert finished(engine.run([request], replace(settings, mode=mode)))[0].tokens == expected
         streamed = list(engine.stream("Translate into Chinese: 你好, good morning"))
         assert streamed[-1][1].tokens == expected
-        assert "".join(text for text, _ in streamed) == engine.text(streamed[-1][1]).rstrip("\ufffd")
+        assert "".join(text for text, _ in streamed) == engine.text(streamed[-1][1])

@@ -1,5 +1,6 @@
 """Our layers against transformers'. Covers which layer a tap reads, RoPE, and which state the head takes."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -97,6 +98,23 @@ def test_a_target_with_a_tensor_missing_is_refused(tmp_path):
         tiny.verifier_for(source)
 
 
+def test_a_stored_head_counts_even_if_the_config_ties_it(tmp_path):
+    head = tiny.make_target(tmp_path).head().clone()
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    source, (request,) = Source(str(tmp_path)), tiny.requests(1)
+    (answer,) = tiny.run(tiny.verifier_for(source), None, [request], DecodeSettings(mode="ar"))
+    assert torch.equal(source.head(), head) and answer.tokens == tiny.generated(tiny.reference(source), request)
+
+
+def test_a_nan_does_not_outlive_its_text(source):
+    verifier = tiny.verifier_for(source)
+    verifier.target.embedding.weight = torch.nn.Parameter(verifier.target.embedding.weight.clone(), False)
+    verifier.target.embedding.weight[9] = torch.nan
+    assert verifier.features([9] * 60)[0].isnan().all()
+    assert verifier.features([5] * 5)[0].isfinite().all()
+
+
 def test_a_pickled_target_is_not_opened(tmp_path):
     source = tiny.make_target(tmp_path)
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
@@ -108,6 +126,10 @@ def test_a_pickled_target_is_not_opened(tmp_path):
 def test_sharding_and_dtype_leave_the_fingerprint_alone(tmp_path, source):
     tiny.reference(source).bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
     assert Source(str(tmp_path)).fingerprint == source.fingerprint
+    tuned = tiny.reference(source)
+    tuned.model.layers[-1].mlp.down_proj.weight.data *= 1.1
+    tuned.save_pretrained(tmp_path / "tuned")
+    assert Source(str(tmp_path / "tuned")).fingerprint != source.fingerprint
 
 
 def test_compiled_layers_equal_plain_ones(tmp_path):

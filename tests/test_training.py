@@ -15,6 +15,7 @@ from foredraft.data.corpus import Corpus
 from foredraft.models import files
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError
+from foredraft.models.settings import DrafterSettings
 from foredraft.train.feed import Feed
 from foredraft.train.settings import ObjectiveSettings
 from foredraft.train.trainer import Trainer
@@ -117,7 +118,10 @@ def test_nan_after_nan_ends_the_run(source, prompts, tmp_path, monkeypatch):
 def test_a_warm_start_keeps_its_vocabulary_and_starts_where_the_source_stands(source, prompts, tmp_path):
     first = Checkpoint(str(stages.train(tiny.config(source, tmp_path / "first", prompts))))
     config = replace(tiny.config(source, tmp_path / "second", prompts), init=str(first.folder))
-    config.target.name, config.drafter.vocabulary = None, 10
+    config.target.name = None
+    with pytest.raises(ForedraftError, match=r"drafter\.layers=3 must be 1, as in init"):
+        stages.train(replace(config, drafter=DrafterSettings(layers=3)))
+    config.drafter = DrafterSettings()
     assert torch.equal(Checkpoint(str(stages.train(config))).read().vocabulary, first.read().vocabulary)
     assert log(tmp_path / "second", "validation/tokens_per_round")[0] == first.figures["tokens_per_round"]
 
@@ -148,7 +152,7 @@ def test_two_ranks_match_one_process_that_accumulates(source, prompts, tmp_path)
     stages.train(config)
     overrides = f"""out={tmp_path / "two"} target.name={source.name} drafter.vocabulary=28 data.path={prompts}
         data.max_new_tokens=24 data.batch_size=8 data.dtype=float32 train.steps=3 train.batch_tokens=256
-        train.dtype=float32 train.learning_rate=0.01 train.optimizer=adamw"""
+        train.dtype=float32 train.learning_rate=0.01 train.head=true train.optimizer=adamw"""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run(

@@ -84,7 +84,9 @@ def config(source, out, prompts, **train):
         target=TargetSettings(name=source.name),
         drafter=DrafterSettings(vocabulary=28),
         data=DataSettings(path=prompts, max_new_tokens=24, batch_size=64, dtype="float32"),
-        train=TrainSettings(**{"steps": 6, "batch_tokens": 256, "dtype": "float32", "learning_rate": 0.01} | train),
+        train=TrainSettings(
+            **{"steps": 6, "batch_tokens": 256, "dtype": "float32", "learning_rate": 0.01, "head": True} | train
+        ),
         decode=DecodeSettings(dtype="float32", max_new_tokens=24),
     )
 

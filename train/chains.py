@@ -54,7 +54,7 @@ class _Layer:
                 new = [k[:, :, None], v[:, :, None]]
                 self.own = [torch.cat(pair, dim=2) for pair in zip(self.own, new, strict=True)] if self.own else new
                 join = fused(_join) if flex_suits(q) else _join
-                mixed = join(q, *self.own, *self.prefix(q, chains.anchors))
+                mixed = join(q, self.own[0], self.own[1], *self.prefix(q, chains.anchors))
         return mixed.flatten(1)[None].to(dtype)
 
 

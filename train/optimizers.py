@@ -19,7 +19,11 @@ def make_optimizers(drafter: Drafter, settings: TrainSettings) -> list[Optimizer
     groups: list[dict] = [{"params": head if muon else head + matrices}, {"params": gains, "weight_decay": 0.0}]
     rate, decay = settings.learning_rate, settings.weight_decay
     adamw = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), weight_decay=decay, fused=True)
-    return [adamw, torch.optim.Muon(matrices, rate, decay, adjust_lr_fn="match_rms_adamw")] if muon else [adamw]
+    return (
+        [adamw, torch.optim.Muon(matrices, rate, decay, momentum=0.9, adjust_lr_fn="match_rms_adamw")]
+        if muon
+        else [adamw]
+    )
 
 
 def learning_rate(step: int, steps: int, settings: TrainSettings) -> float:

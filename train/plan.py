@@ -1,6 +1,5 @@
 """The training stage: checked first, then put together and run."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +14,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.drafter import TrainableDrafter, drafter_class
-from foredraft.models.errors import ForedraftError
+from foredraft.models.errors import ForedraftError, require
 from foredraft.models.files import check_stamp, has_files, write_json
 from foredraft.models.hardware import DTYPES
 from foredraft.models.settings import DrafterSettings
@@ -38,7 +37,11 @@ class TrainPlan:
     init: Checkpoint | None = None  # its architecture and vocabulary then stand in place of `drafter`
 
     def __post_init__(self) -> None:
-        self.drafter = self.init.settings if self.init else self.drafter
+        if self.init:
+            defaults, stored = asdict(DrafterSettings()), asdict(self.init.settings)
+            for key, value in asdict(self.drafter).items():
+                require(value in (defaults[key], stored[key]), f"drafter.{key}", value, f"{stored[key]}, as in init")
+            self.drafter = self.init.settings
         self.kind = drafter_class(self.drafter.kind)
         self.taps = self.kind.choose_taps(self.drafter, self.data.source.layers)
 
@@ -58,15 +61,18 @@ class TrainPlan:
         check_stamp(out / "train", self.stamp())
         if has_files(out / "drafter") and not has_files(out / "train"):
             raise ForedraftError(f"{out / 'drafter'} holds files that this run did not write: change out")
+        if (out / "train" / "summary.json").exists() and not has_files(out / "drafter"):
+            raise ForedraftError(f"{out / 'drafter'} is gone: delete {out / 'train'} to train it again")
 
-    def run(self, out: Path, load: Callable[[], Verifier], accelerator: Accelerator) -> None:
-        source, verifier, dtype = self.data.source, load(), DTYPES[self.settings.dtype]
+    def run(self, out: Path, corpus: Corpus, verifier: Verifier, accelerator: Accelerator) -> None:
+        source, dtype = self.data.source, DTYPES[self.settings.dtype]
         decoding = DecodeSettings(k=self.k, temperature=self.data.settings.temperature)
         verifier.configure(decoding, self.taps)
-        feed = Feed(Corpus.open(out / "data"), verifier, self.settings, self.data.seed, self.ranks)
+        feed = Feed(corpus, verifier, self.settings, self.data.seed, self.ranks)
         drafter = self._first_drafter(feed)
         drafter.embedding.to(dtype)
-        teacher_head = (source.head()[drafter.vocabulary].float() / self.objective.teacher_temperature).to(dtype)
+        drafter.head.weight.requires_grad &= self.settings.head
+        teacher_head = source.head()[drafter.vocabulary].to(dtype)
         unroll = Unroll(drafter, make_objective(self.objective, self.k), teacher_head).to(verifier.device)
 
         versions = {package: version(package) for package in ("foredraft", "torch", "transformers")}

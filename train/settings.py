@@ -14,25 +14,24 @@ class ObjectiveSettings:
     k: int | None = None  # the K that ssd trains for, and that validation drafts; null follows decode.k
     steps: int = 7  # sync only
     decay: float = 0.8  # sync only
-    teacher_temperature: float = 1.0
 
     def __post_init__(self) -> None:
         require_choice("objective.name", self.name, "ssd", "sync")
         require_at_least(1, "objective", steps=self.steps)
         require(self.k is None or 1 <= self.k <= LONGEST_DRAFT, "objective.k", self.k, f"from 1 to {LONGEST_DRAFT}")
         require(0 < self.decay <= 1, "objective.decay", self.decay, "above 0 and at most 1")
-        require(self.teacher_temperature > 0, "objective.teacher_temperature", self.teacher_temperature, "above 0")
 
 
 @dataclass
 class TrainSettings:
     steps: int | None = None  # null: as many as `epochs` take
     epochs: int = 2
-    batch_tokens: int = 2048  # prompts included, on each rank, in one pass
+    batch_tokens: int = 1536  # prompts included, on each rank, in one pass
     accumulation: int = 1
     optimizer: str = "muon"
-    learning_rate: float = 2e-3
-    weight_decay: float = 0.0
+    learning_rate: float = 6e-3
+    weight_decay: float = 0.05
+    head: bool = False  # whether EAGLE-3's head learns too, or keeps the target's rows
     clip: float = 0.5
     dtype: str = "bfloat16"
     validation_prompts: int = 64

@@ -1,19 +1,10 @@
 """A run's curves: always a local JSONL log, and wandb when the user names a project."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-
-from foredraft.models.errors import ForedraftError
-
-
-def trackers(project: str | None) -> list[str] | None:
-    if project is not None and find_spec("wandb") is None:
-        raise ForedraftError(f"train.wandb={project} needs the package wandb, which is not installed")
-    return None if project is None else ["wandb"]
 
 
 class Tracker:
