@@ -25,7 +25,7 @@ class ObjectiveSettings:
 @dataclass
 class TrainSettings:
     steps: int | None = None  # null: as many as `epochs` take
-    epochs: int = 2
+    epochs: int = 3
     batch_tokens: int = 1536  # prompts included, on each rank, in one pass
     accumulation: int = 1
     optimizer: str = "muon"
