@@ -44,7 +44,7 @@ def main(folder: Path) -> None:
         "ssd": partial(objectives.ssd, k=5),
         "sync": partial(objectives.sync, steps=7, decay=0.8),
     }.items():
-        unroll = Unroll(drafter, objective, checkpoint.target.head()[:size]).to(DEVICE)
+        unroll = Unroll(drafter, objective, checkpoint.target.head()[:size], 2 if name == "ssd" else 1).to(DEVICE)
         optimizers, steps = make_optimizers(drafter, TrainSettings()), []
         for _ in range(8):
             torch.accelerator.reset_peak_memory_stats()

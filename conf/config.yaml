@@ -3,6 +3,7 @@ defaults:
   - schema
   - drafter: eagle3
   - objective: ssd
+  - preset: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_

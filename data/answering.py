@@ -28,7 +28,7 @@ from foredraft.models.source import Source
 
 log = logging.getLogger(__name__)
 
-OWN_PROMPTS = 1792
+OWN_PROMPTS = 2304
 SLOTS_A_ROW = 512  # a batch of longer requests gets fewer rows, so that its cache stays the same size
 
 

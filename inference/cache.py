@@ -36,6 +36,7 @@ class Cache:
     def release(self) -> None:
         self.kv = self.kv.new_zeros(self._shape(0, 0))
 
+    @torch.inference_mode()
     def reserve(self, rows: int, slots: int) -> None:
         """Forget all requests, and make room for `rows` new ones."""
         self.requests = []

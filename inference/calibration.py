@@ -23,7 +23,7 @@ Timer = Callable[[int, int], float]  # seconds for a pass over (requests, rows o
 
 def timer(kv: Cache, step: Step, inputs: Callable[[int, int], list[torch.Tensor]], cores: list[int] | None) -> Timer:
     @cache
-    @torch.no_grad()
+    @torch.inference_mode()
     def seconds(requests: int, rows: int) -> float:
         kv.reserve(requests, CONTEXT + rows)
         view, tensors, times = kv.view([CONTEXT] * requests), inputs(requests, rows), []

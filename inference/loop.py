@@ -38,7 +38,7 @@ def room(requests: Sequence[Request], settings: DecodeSettings, drafts: bool) ->
     return min(settings.batch_size, len(requests)), longest + (settings.size + 1 if drafts else 0)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def decode(
     requests: Sequence[Request],
     settings: DecodeSettings,

@@ -92,7 +92,7 @@ class Verifier:
         positions = ends[:, None] + sight.sum(-1) - 1
         return choose(logits, seeds, positions, drafts, self.vocabulary, self.settings).tolist()
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def features(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The normed last state and the taps at every position of a known text."""
         self.cache.reserve(1, len(tokens))

@@ -20,7 +20,7 @@ from foredraft.models.errors import ForedraftError
 from foredraft.models.hardware import make_current, running_on
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def serve(
     channel: Channel, checkpoint: str, target: str, dtype: str, device: str, cores: list[int] | None, compile: bool
 ) -> None:

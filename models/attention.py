@@ -12,7 +12,7 @@ from foredraft.models.layers import Sizes
 class CachedAttention(NamedTuple):
     kv: Tensor  # [batch, 2, kv_heads, capacity, head_dim]
     slots: Tensor  # [batch, rows]: where the new rows are stored
-    bias: Tensor  # [batch, 1, rows * group, span]
+    bias: Tensor  # [batch, rows, heads that share keys, span]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         batch, rows, kv_heads, _ = k.shape
@@ -21,10 +21,15 @@ class CachedAttention(NamedTuple):
         keys, values = self.kv[:, :, :, : self.bias.shape[-1]].unbind(1)
         # Heads that share keys go in as rows, so that the cache is read once: a third of the time of `enable_gqa`.
         folded = q.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-        return self.mix(folded, keys, values).unflatten(2, (rows, -1)).transpose(1, 2).flatten(2)
+        return (
+            self.mix(folded, keys, values, self.bias.flatten(1, 2)[:, None])
+            .unflatten(2, (rows, -1))
+            .transpose(1, 2)
+            .flatten(2)
+        )
 
-    def mix(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(q, keys, values, self.bias)
+    def mix(self, q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, keys, values, bias)
 
     def wanted(self, x: Tensor) -> Tensor:
         return x
@@ -33,8 +38,8 @@ class CachedAttention(NamedTuple):
 class ProductAttention(CachedAttention):
     """The same as two plain products. The scores are rounded to the model's dtype in between."""
 
-    def mix(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        scores = (q @ keys.mT).float() * q.shape[-1] ** -0.5 + self.bias
+    def mix(self, q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+        scores = (q @ keys.mT).float() * q.shape[-1] ** -0.5 + bias
         return scores.softmax(-1).to(q.dtype) @ values
 
 
@@ -46,23 +51,22 @@ class CacheContext:
     """
 
     def __init__(self, sizes: Sizes, kv: Tensor, span: int, lengths: Tensor, sight: Tensor) -> None:
-        batch, rows, tail = sight.shape
-        columns = torch.arange(span, device=kv.device)
-        places = (columns - lengths[:, None] + 1).clamp(0, tail + 1)
-        padded = F.pad(F.pad(sight, (1, 0), value=True), (0, 1))
-        self.visible = padded.gather(2, places[:, None].expand(batch, rows, span))
-        self.slots = lengths[:, None] + columns[tail - rows : tail]
-        self.positions = (lengths - 1)[:, None] + sight.sum(-1)
+        _, rows, tail = sight.shape
+        group, last = sizes.heads // sizes.kv_heads, lengths[:, None] - 1
+        offsets = torch.arange(span, device=kv.device) - last
+        # One entry for all that is settled, one for each slot of the tail, and one for all beyond.
+        entries = kv.new_full((len(lengths), rows, group, tail + 2), -torch.inf)
+        entries[..., 0].zero_()
+        entries[..., 1:-1].masked_fill_(sight[:, :, None], 0)
+        places = offsets.clamp_(0, tail + 1)[:, None, None].expand(-1, rows, group, -1)
+        self.biases: dict[int | None, Tensor] = {None: entries.gather(3, places)}
+        self.slots = last + torch.arange(tail - rows + 1, tail + 1, device=kv.device)
+        self.positions = last + sight.sum(-1)
         self.layers = kv.unbind(0)
-        self.group = sizes.heads // sizes.kv_heads
-        self.biases: dict[int | None, Tensor] = {}
 
     def attention(self, layer: int, window: int | None) -> CachedAttention:
-        kv = self.layers[layer]
-        if window not in self.biases:
-            visible = self.visible
-            if window is not None:  # a row sees just its ancestors, in order: their count gives their positions
-                visible = visible & (visible.cumsum(-1) > self.positions[..., None] + 1 - window)
-            bias = torch.full_like(visible, -torch.inf, dtype=kv.dtype).masked_fill_(visible, 0)
-            self.biases[window] = bias.repeat_interleave(self.group, dim=1)[:, None]
-        return CachedAttention(kv, self.slots, self.biases[window])
+        if window is not None and window not in self.biases:
+            # A row sees just its ancestors, in order, so counting them gives their positions.
+            early = (self.biases[None] == 0).cumsum(-1) <= self.positions[..., None, None] + 1 - window
+            self.biases[window] = self.biases[None].masked_fill(early, -torch.inf)
+        return CachedAttention(self.layers[layer], self.slots, self.biases[window])

@@ -131,7 +131,7 @@ def _build(path: Path, block: Block, variant: Variant) -> None:
         example(batch, rows, 1, sizes.head_dim),
         example(batch, 2, sizes.kv_heads, 2 * span, sizes.head_dim, free=(0, 3)),
         example(batch, rows, dtype=torch.long),
-        example(batch, 1, rows * group, span, free=(0, 2, 3)),
+        example(batch, rows, group, span, free=(0, 1, 3)),
         *([example(batch, rows, beside)] if beside else []),
     ]
     # Plain stand-ins: the tracer cannot hold a packed tensor, and the compiled code only hands it on.

@@ -60,7 +60,10 @@ class Rope(nn.Module):
     def forward(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         self.signed = self.signed.to(positions.device)
         angles = positions[..., None, None] * self.signed
-        return (angles.cos() * self.gain).to(dtype), (angles.sin() * self.gain).to(dtype)
+        cos, sin = angles.cos(), angles.sin()
+        if self.gain != 1:
+            cos, sin = cos * self.gain, sin * self.gain
+        return cos.to(dtype), sin.to(dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

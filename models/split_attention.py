@@ -13,8 +13,8 @@ ROWS = 16
 
 
 class SplitAttention(CachedAttention):
-    def mix(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        mixed, mass = _attend_in_parts(q.contiguous(), self.kv, self.bias)
+    def mix(self, q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+        mixed, mass = _attend_in_parts(q.contiguous(), self.kv, bias)
         return (mixed * mass.softmax(-1)[..., None]).sum(-2).to(q.dtype)
 
 

@@ -107,6 +107,12 @@ def test_hydra_flags_work(foredraft, monkeypatch, tmp_path):
     (tmp_path / "mine/drafter/deep.yaml").write_text("layers: 3\n")
     assert foredraft("train --multirun --config-dir mine out=o drafter=deep objective=ssd,sync")[0] == 0
     assert [(c.out, c.objective.name, c.drafter.layers) for c in configs] == [("o/0", "ssd", 3), ("o/1", "sync", 3)]
+    assert foredraft("train preset=qwen3-8b train.epochs=5")[0] == 0
+    assert (configs[2].target.name, configs[2].drafter.vocabulary, configs[2].train.epochs) == (
+        "Qwen/Qwen3-8B",
+        32000,
+        5,
+    )
     assert "budget: 16" in foredraft("evaluate --cfg job")[1]
     assert "stream one answer" in foredraft("generate --help")[1]
 

@@ -97,7 +97,7 @@ def fresh_draft(verifier, drafter, text, settings):
     """What a speculator with no past drafts for this text."""
     verifier.configure(settings, drafter.drafter.taps)
     drafter.begin(replace(settings, mode="sd"), 1, 128)
-    with torch.no_grad():
+    with torch.inference_mode():
         return drafter.propose([Verdict(0, 0, 0, text, verifier.features(text[:-1])[1])])[0]
 
 
@@ -120,7 +120,7 @@ def test_a_miss_is_repaired_before_it_is_redrafted(verifier, speculators, kind):
 def test_a_tree_holds_the_likeliest_paths(verifier, speculators):
     text, drafter = [2, 7, 8, 9, 3, 12], speculators["eagle3"]
     tree = fresh_draft(verifier, drafter, text, DecodeSettings(k=2, width=6, nodes=6))
-    with torch.no_grad():
+    with torch.inference_mode():
         batch, anchor = drafter._repair()
         first = anchor.logits[0, 0].log_softmax(-1)
         paths = {}

@@ -160,6 +160,6 @@ def test_split_attention_equals_the_plain_one(rows, span, width):
     )
     bias[0, ..., 40:] = -torch.inf
     ours, plain = (
-        kind(kv, None, bias).mix(q, *kv[:, :, :, :span].unbind(1)) for kind in (SplitAttention, CachedAttention)
+        kind(kv, None, bias).mix(q, *kv[:, :, :, :span].unbind(1), bias) for kind in (SplitAttention, CachedAttention)
     )
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)

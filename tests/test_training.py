@@ -71,6 +71,15 @@ def test_a_stopped_run_ends_as_an_unbroken_one(source, prompts, tmp_path, monkey
     assert len((broken / "train" / "log.jsonl").read_text().splitlines()) == 9
 
 
+def test_wandb_gets_the_curves_when_it_is_asked_for(source, prompts, tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    stages.train(tiny.config(source, tmp_path, prompts, wandb="trial"))
+    (run,) = (tmp_path / "train" / "wandb").glob("offline-run-*/*.wandb")
+    assert b"validation/tokens_per_round" in run.read_bytes()
+
+
 def test_a_full_disk_leaves_the_last_file_whole(tmp_path):
     files.write_json(tmp_path / "kept.json", 1)
     with pytest.raises(OSError, match="No space"), files.atomic(tmp_path / "kept.json") as partial:

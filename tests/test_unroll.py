@@ -66,7 +66,7 @@ def test_the_unroll_equals_step_by_step_decoding_at_every_depth(source, verifier
         taps = verifier.features(text)[1]
         for anchor in range(len(prompt) - 1, len(text) - 2):
             runner.cache.reserve(1, 64)
-            with torch.no_grad():
+            with torch.inference_mode():
                 batch, row = runner.repair(
                     [Verdict(0, 0, 0, text[: anchor + 2], taps[: anchor + 1])], [anchor + 2], DecodeSettings()
                 )
@@ -106,13 +106,15 @@ def test_flex_attention_equals_the_plain_path(tmp_path, monkeypatch):
     assert max((ours - plain).norm() / plain.norm() for ours, plain in zip(*results, strict=True)) < 0.03
 
 
-def test_the_fused_loss_equals_autograd():
+def test_the_fused_loss_equals_autograd(monkeypatch):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 150)
     torch.manual_seed(0)
     head, hidden = torch.randn(50, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
     teacher_head, teacher, weights = torch.randn(50, 8), torch.randn(11, 8), torch.rand(11)
-    fused = loss.HeadLoss(head, teacher_head)
-    fused.rows = 3
-    agrees = torch.cat([fused.add(hidden[part], teacher[part], weights[part]) for part in (slice(7), slice(7, 11))])
+    fused = loss.HeadLoss(head, teacher_head, teacher)
+    agrees = torch.cat(
+        [fused.add(hidden[part], torch.arange(11)[part], weights[part]) for part in (slice(7), slice(7, 11))]
+    )
     p, logits = (teacher @ teacher_head.T).softmax(-1), hidden @ head.T
     plain = (torch.nn.functional.cross_entropy(logits, p, reduction="none") * weights).sum()
     ours, theirs = ((value, torch.autograd.grad(2 * value, [head, hidden])) for value in (fused.total(), plain))
@@ -145,6 +147,16 @@ def test_dead_chains_cost_nothing(source, verifier):
         for o in (partial(objectives.sync, steps=7, decay=0.8), partial(objectives.ssd, k=5))
     )
     assert 1.9 < ours < 2.5 < 6.5 < usual
+
+
+def test_thinning_is_unbiased(source, verifier):
+    """Moving a sample by one row gives its other chains their turn."""
+    drafter, objective = tiny.make_drafter(source), partial(objectives.sync, steps=5, decay=0.8)
+    thinned = Unroll(drafter, objective, source.head(), stride=2).to(tiny.DEVICE)
+    batches = [packed(verifier, drafter, [Sample([2] * rows, [5, 6]), SAMPLES[0]]) for rows in (1, 2)]
+    whole, half = ([run(rows) for rows in batches] for run in (unroll(drafter, objective), thinned))
+    torch.testing.assert_close(half[0].loss + half[1].loss, whole[0].loss + whole[1].loss)
+    assert half[0].passes < 0.8 * whole[0].passes
 
 
 def test_no_logits_are_kept_for_the_backward_pass(tmp_path):

@@ -1,5 +1,6 @@
 """Attention for many chains at once. A chain sees its sample's depth-0 rows up to its anchor, and its own rows."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -16,7 +17,8 @@ class Chains:
     def __init__(self, packed: Packed, layers: int) -> None:
         self.packed, self.anchors, self.depth = packed, packed.anchors, 0
         self.positions = packed.positions[None]
-        self.layers = [_Layer(self, last=layer == layers - 1) for layer in range(layers)]
+        # Weakly, or a step's keys and values would stay until the next garbage collection.
+        self.layers = [_Layer(weakref.proxy(self), last=layer == layers - 1) for layer in range(layers)]
 
     def attention(self, layer: int, window: int | None) -> "_Layer":
         return self.layers[layer]

@@ -73,7 +73,8 @@ class TrainPlan:
         drafter.embedding.to(dtype)
         drafter.head.weight.requires_grad &= self.settings.head
         teacher_head = source.head()[drafter.vocabulary].to(dtype)
-        unroll = Unroll(drafter, make_objective(self.objective, self.k), teacher_head).to(verifier.device)
+        stride = self.objective.stride if self.objective.name == "ssd" else 1
+        unroll = Unroll(drafter, make_objective(self.objective, self.k), teacher_head, stride).to(verifier.device)
 
         versions = {package: version(package) for package in ("foredraft", "torch", "transformers")}
         recipe = self.stamp() | {"versions": versions}

@@ -60,7 +60,7 @@ def flex_suits(q: Tensor) -> bool:
 
 @cache
 def fused(function: Callable) -> Callable:
-    return torch.compile(function, dynamic=True)
+    return torch.compile(function, dynamic=True, options={"online_softmax": False})  # it would only warn
 
 
 class FlexPrefix:

@@ -12,12 +12,13 @@ from foredraft.models.hardware import DTYPES
 class ObjectiveSettings:
     name: str = "ssd"
     k: int | None = None  # the K that ssd trains for, and that validation drafts; null follows decode.k
+    stride: int = 2  # ssd only: past depth 1, one chain in this many goes on
     steps: int = 7  # sync only
     decay: float = 0.8  # sync only
 
     def __post_init__(self) -> None:
         require_choice("objective.name", self.name, "ssd", "sync")
-        require_at_least(1, "objective", steps=self.steps)
+        require_at_least(1, "objective", steps=self.steps, stride=self.stride)
         require(self.k is None or 1 <= self.k <= LONGEST_DRAFT, "objective.k", self.k, f"from 1 to {LONGEST_DRAFT}")
         require(0 < self.decay <= 1, "objective.decay", self.decay, "above 0 and at most 1")
 

@@ -11,6 +11,8 @@ from foredraft.train.chains import Chains
 from foredraft.train.loss import HeadLoss
 from foredraft.train.objectives import Objective
 
+THINNED_DEPTH = 2
+
 
 class Unrolled(NamedTuple):
     """Sums over the batch. Divide by its anchors."""
@@ -24,10 +26,13 @@ class Unroll(nn.Module):
     teacher_head: Tensor
     known: Tensor
 
-    def __init__(self, drafter: Drafter, objective: Objective, teacher_head: Tensor) -> None:
-        """`teacher_head` holds the target's head for the draft vocabulary, in the dtype to compute in."""
+    def __init__(self, drafter: Drafter, objective: Objective, teacher_head: Tensor, stride: int = 1) -> None:
+        """`teacher_head` holds the target's head for the draft vocabulary, in the dtype to compute in.
+
+        From `THINNED_DEPTH` on, only every `stride`-th chain goes on, and counts for those that do not.
+        """
         super().__init__()
-        self.drafter, self.objective = drafter, objective
+        self.drafter, self.objective, self.stride = drafter, objective, stride
         self.register_buffer("teacher_head", teacher_head, persistent=False)
         self.register_buffer("known", drafter.columns() >= 0, persistent=False)
 
@@ -35,7 +40,7 @@ class Unroll(nn.Module):
         drafter, dtype = self.drafter, self.teacher_head.dtype
         autocast = torch.autocast(packed.taps.device.type, dtype, enabled=dtype != torch.float32)
         chains = Chains(packed, len(drafter.stack.blocks))
-        loss = HeadLoss(drafter.head.weight, self.teacher_head)
+        loss = HeadLoss(drafter.head.weight, self.teacher_head, packed.teacher[packed.anchors])
         accepted = torch.ones(len(packed.anchors), 0, device=packed.taps.device)
         weights, passes = self.objective(accepted), 0
 
@@ -44,13 +49,15 @@ class Unroll(nn.Module):
             while True:
                 rows = chains.anchors + chains.depth
                 known = self.known[packed.labels[rows]]  # a token outside the draft vocabulary is a sure rejection
-                agrees = loss.add(step.hidden[0], packed.teacher[rows], weights * known) & known
+                agrees = loss.add(step.hidden[0], torch.searchsorted(packed.anchors, rows), weights * known) & known
                 accepted = torch.cat([accepted, agrees[:, None]], dim=1)
                 passes += len(rows)
                 if chains.depth == 0:
                     first = agrees.sum()
 
                 weights = self.objective(accepted) * (packed.room[rows] > 0)
+                if chains.depth + 1 >= THINNED_DEPTH:
+                    weights *= (chains.anchors % self.stride == 0) * self.stride
                 living = weights.nonzero()[:, 0]
                 if len(living) == 0:
                     return Unrolled(loss.total(), first, first.new_tensor(passes))

@@ -1,0 +1,15 @@
+# @package _global_
+# What the presets for large targets share. On its own, it needs target.name.
+drafter:
+  vocabulary: 32000
+data:
+  max_new_tokens: 1024
+train:
+  epochs: 2
+  batch_tokens: 8192
+  learning_rate: 1e-3
+  weight_decay: 0.01
+  head: true
+  memory_gb: 0
+decode:
+  max_new_tokens: 512
