@@ -35,6 +35,7 @@ NEW_TOKENS = {"135M": 96, "360M": 64, "1.7B": 32}
 SPECULATIVE = {
     "sd": {"mode": "sd"},
     "sd, k=auto": {"mode": "sd", "k": "auto"},
+    "sd, tree": {"mode": "sd", "k": 2, "width": 3, "nodes": 6},
     "ssd": {"mode": "ssd"},
     "ssd, auto": {"mode": "ssd", "k": "auto", "budget": "auto"},
 }
@@ -99,7 +100,7 @@ def main() -> None:
         "--checkpoint", required=True, help="a drafter for the 135M, which itself drafts for the others"
     )
     parser.add_argument("--sizes", nargs="+", default=list(NEW_TOKENS), choices=NEW_TOKENS)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--vllm", help="the Python of vLLM's environment")
     parser.add_argument("--llama-bench")
     parser.add_argument("--gguf")
@@ -111,7 +112,7 @@ def main() -> None:
     }
     for size in arguments.sizes:
         job = make_job(size, arguments)
-        speculative = {name: arm for name, arm in SPECULATIVE.items() if size == "135M" or "auto" in name}
+        speculative = {name: arm for name, arm in SPECULATIVE.items() if size == "135M" or name == "ssd, auto"}
         results = run_ours(job, {"ar": {}} | speculative)
         results |= {peer: run_peer(python, peer, job) for peer, python in peers.items() if python}
         results["ours, ar, again"] = run_ours(job, {"ar": {}})["ours, ar"]

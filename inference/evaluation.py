@@ -25,6 +25,8 @@ from foredraft.models.settings import TargetSettings
 
 log = logging.getLogger(__name__)
 
+TURN = 8  # prompts; not 1, because a change of mode changes the threads, and oneDNN then sets up its kernels anew
+
 
 class Arm(NamedTuple):
     """One way to decode the prompts."""
@@ -119,9 +121,10 @@ class Evaluation:
     def _measure(
         self, engine: Engine, requests: list[Request], arms: dict[Arm, DecodeSettings], trace: list[Span]
     ) -> dict[Arm, list[Answer]]:
-        """At batch 1 the arms take turns prompt by prompt, so that a machine's drift hits them all alike."""
-        turns = [(arm, [index]) for index in range(len(requests)) for arm in arms if arm.batch_size == 1]
-        turns += [(arm, list(range(len(requests)))) for arm in arms if arm.batch_size > 1]
+        """At batch 1 the arms take turns, so that a machine's drift hits them all alike."""
+        every = range(len(requests))
+        turns = [(arm, every[at : at + TURN]) for at in every[::TURN] for arm in arms if arm.batch_size == 1]
+        turns += [(arm, every) for arm in arms if arm.batch_size > 1]
         answers: dict[Arm, dict[int, Answer]] = {arm: {} for arm in arms}
         with progress("evaluate", len(requests) * len(arms), "answer") as bar:
             for arm, indices in turns:
