@@ -1,9 +1,10 @@
 """Progress of a long stage, on stderr: how far, how fast, and the time left."""
 
-import os
 import sys
 
 from tqdm import tqdm
+
+from foredraft.models.hardware import first_rank
 
 
 def progress(stage: str, total: int, unit: str, done: int = 0) -> tqdm:
@@ -15,5 +16,5 @@ def progress(stage: str, total: int, unit: str, done: int = 0) -> tqdm:
         smoothing=0.02,
         mininterval=0.5 if sys.stderr.isatty() else 20,  # a log file keeps every update
         maxinterval=60,
-        disable=os.environ.get("RANK", "0") != "0",
+        disable=not first_rank(),
     )

@@ -16,6 +16,10 @@ from foredraft.models.errors import ForedraftError, first_line, require
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
+def first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def pick_device(name: str | None, key: str) -> torch.device:
     if name is None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)

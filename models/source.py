@@ -30,10 +30,10 @@ class Source:
 
     def __init__(self, name: str, key: str = "target.name") -> None:
         name = str(name)
-        self.local = Path(name).expanduser().is_dir()
-        self.name = str(Path(name).expanduser().resolve()) if self.local else name
+        local = Path(name).expanduser().is_dir()
+        self.name = str(Path(name).expanduser().resolve()) if local else name
         self.key = key
-        if not self.local and name.startswith((".", "/", "~")):
+        if not local and name.startswith((".", "/", "~")):
             raise ForedraftError(f"{key}={name}: no such folder")
         with self.reading():
             self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)

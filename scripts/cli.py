@@ -114,6 +114,8 @@ def _log_to_stderr() -> None:
     from tqdm import tqdm
     from transformers.utils import logging as transformers_logging
 
+    from foredraft.models.hardware import first_rank
+
     class AboveProgress(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             tqdm.write(self.format(record), file=sys.stderr)
@@ -121,7 +123,7 @@ def _log_to_stderr() -> None:
     transformers_logging.disable_progress_bar()
     logger = logging.getLogger("foredraft")
     logger.handlers, logger.propagate = [AboveProgress()], False
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    logger.setLevel(logging.INFO if first_rank() else logging.WARNING)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

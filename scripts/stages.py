@@ -22,10 +22,10 @@ from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError
 from foredraft.models.export import check_exportable, export_drafter
 from foredraft.models.files import check_stamp, sole_writer, stamp
-from foredraft.models.hardware import fitting, keep_freed_memory, pick_device, return_freed_memory
+from foredraft.models.hardware import first_rank, fitting, keep_freed_memory, pick_device, return_freed_memory
 from foredraft.models.source import Source
 from foredraft.train.plan import TrainPlan
-from foredraft.train.ranks import first_rank, make_accelerator
+from foredraft.train.ranks import make_accelerator
 
 log = logging.getLogger(__name__)
 

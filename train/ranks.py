@@ -10,10 +10,6 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from foredraft.models.errors import ForedraftError
 
 
-def first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 def make_accelerator(device: torch.device, wandb: str | None) -> Accelerator:
     for engine in "DEEPSPEED", "FSDP":
         if os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true":
