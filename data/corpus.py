@@ -3,17 +3,15 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from foredraft.models.errors import ForedraftError, first_line
-from foredraft.models.files import atomic, read_json
+from foredraft.models.errors import ForedraftError
+from foredraft.models.files import atomic, open_tensors, read_json
 
 FORMAT_VERSION = 1
 
@@ -72,14 +70,8 @@ class Corpus:
             )
         return cls(folder, summary["shards"])
 
-    @contextmanager
-    def _open(self, shard: int) -> Iterator[Any]:
-        path = shard_path(self.folder, shard)
-        try:
-            with safe_open(path, "np") as file:
-                yield file
-        except (OSError, SafetensorError) as error:
-            raise ForedraftError(f"{path} cannot be read: {first_line(error)}") from error
+    def _open(self, shard: int) -> AbstractContextManager[Any]:
+        return open_tensors(shard_path(self.folder, shard), "np")
 
     def _index(self, shard: int) -> np.ndarray:
         with self._open(shard) as file:

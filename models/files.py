@@ -1,6 +1,7 @@
 """Writing so that nothing is lost: atomic files and folders, one writer a folder, and stamped settings."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from foredraft.models.errors import ForedraftError, first_line
 
@@ -51,6 +52,15 @@ def writing(path: Path) -> Iterator[None]:
         raise OSError(f"{path} cannot be written: {first_line(error)}") from error
 
 
+@contextmanager
+def open_tensors(path: Path, framework: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework) as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise ForedraftError(f"{path} cannot be read: {first_line(error)}") from error
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -85,33 +95,39 @@ def has_files(folder: Path) -> bool:
     return folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir())
 
 
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their full keys, with values as JSON would give them back."""
+def flatten(values: dict[str, Any], prefix: str = "", levels: float = math.inf) -> dict[str, Any]:
+    """Nested settings by their full keys, with values as JSON would give them back. Past `levels`, dicts stay whole."""
     flat = {}
     for key, value in values.items():
-        if isinstance(value, dict):
-            flat.update(flatten(value, f"{prefix}{key}."))
+        if isinstance(value, dict) and levels:
+            flat.update(flatten(value, f"{prefix}{key}.", levels - 1))
         else:
             flat[prefix + key] = json.loads(json.dumps(value))
     return flat
 
 
-def check_stamp(folder: Path, settings: dict[str, Any]) -> None:
-    """Refuse a folder that holds anything but work done under these settings."""
+def check_stamp(folder: Path, settings: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
+    """Refuse a folder that holds anything but work done under these settings.
+
+    A key among the `defaults` that is newer than the folder must be off, or at its default.
+    """
     if not (folder / "settings.json").exists():
         if has_files(folder):
             raise ForedraftError(f"{folder} holds files that this stage did not write: change out")
         return
-    if not any(folder.glob("*.safetensors")):  # it failed before it had saved anything
+    if not any(folder.glob("*.safetensors")) and not (folder / "summary.json").exists():  # nothing was saved
         return
-    stamped = read_json(folder / "settings.json")
-    for key, value in flatten(settings).items():
-        if stamped.get(key, value) != value:
+    stamped, defaults = read_json(folder / "settings.json"), flatten(defaults or {}, levels=1)
+    for key, value in flatten(settings, levels=1).items():
+        # Release 0.2.0 stamped a dict by its entries.
+        entries = {name.removeprefix(f"{key}."): each for name, each in stamped.items() if name.startswith(f"{key}.")}
+        unstamped = defaults.get(key, value) if value else value
+        if (then := stamped.get(key, entries or unstamped)) != value:
             raise ForedraftError(
-                f"{folder} was made with {key}={stamped[key]}, not {value}: change out, or restore the setting"
+                f"{folder} was made with {key}={then}, not {value}: change out, or restore the setting"
             )
 
 
 def stamp(folder: Path, settings: dict[str, Any]) -> None:
     check_stamp(folder, settings)
-    write_json(folder / "settings.json", flatten(settings))
+    write_json(folder / "settings.json", flatten(settings, levels=1))

@@ -2,17 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from foredraft.models.errors import ForedraftError, first_line
-from foredraft.models.files import atomic
+from foredraft.models.files import atomic, open_tensors
 from foredraft.train.optimizers import gathered
 from foredraft.train.strategies import Replicated
 
@@ -44,14 +41,14 @@ def save_state(path: Path, model: Any, strategy: Replicated, progress: Progress)
 
 def load_weights(path: Path, model: Any) -> Progress:
     """Into a model that no strategy has prepared yet."""
-    with _reading(path) as file:
+    with open_tensors(path, "pt") as file:
         for name, tensor in _weights(model).items():
             tensor.copy_(file.get_tensor(name))
         return Progress(**json.loads(file.metadata()["progress"]))
 
 
 def load_moments(path: Path, strategy: Replicated) -> None:
-    with _reading(path) as file:
+    with open_tensors(path, "pt") as file:
         for slot in strategy.slots:
             if keys := [key for key in file.keys() if key.startswith(f"{slot}/")]:  # noqa: SIM118
                 strategy.restore(slot, {key.removeprefix(f"{slot}/"): file.get_tensor(key) for key in keys})
@@ -62,12 +59,3 @@ def _weights(model: Any) -> dict[str, Tensor]:
     if hasattr(model, "target"):
         weights |= {f"target/{name}": parameter.detach() for name, parameter in model.target.named_parameters()}
     return weights
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise ForedraftError(f"{path} cannot be read: {first_line(error)}") from error
