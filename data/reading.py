@@ -12,9 +12,11 @@ from foredraft.data.formats import MAX_ROW_BYTES, SUFFIXES, TOO_LONG, File, Rows
 from foredraft.data.layouts import PROMPT_COLUMNS, Conversation, UnusableRow, fold, to_conversation
 from foredraft.models.errors import ForedraftError, first_line
 
-HUB_ID = re.compile(r"\w[\w-]*(/[\w.-]+)?(:[\w.-]+)?")  # OWNER/NAME:SUBSET
+# OWNER/NAME:SUBSET. Given a bare name such as `json`, `datasets` would read the working folder.
+HUB_ID = re.compile(r"\w[\w-]*/[\w.-]+(:[^:/]+)?")
 PATH_SUFFIXES = (*SUFFIXES, ".gz", ".bz2", ".xz", ".zst", ".zip")
 SPLITS = {"train", "validation", "valid", "val", "dev", "test"}
+METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # as `datasets` writes it
 
 
 def read_conversations(
@@ -28,7 +30,7 @@ def read_conversations(
     source = os.fspath(source)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if source and os.path.exists(path):  # noqa: PTH110 (pathlib's raises inside a forbidden folder)
-        files = _prompt_files(path, key, split, dropped)
+        files = _prompt_files(path, key, split.lower(), dropped)
         parts = [(str(file), read_rows(file, key=key, column=column, dropped=dropped)) for file in files]
     elif HUB_ID.fullmatch(source) and not source.lower().endswith(PATH_SUFFIXES):
         parts = [(source, _hub_rows(source, key, split))]
@@ -81,13 +83,13 @@ def _prompt_files(path: Path, key: str, split: str, dropped: Counter[str]) -> li
         found = list(_walk(path))
     except (OSError, zipfile.BadZipFile) as error:
         raise ForedraftError(f"{path}: cannot be read: {first_line(error)}") from None
-    known = [file for file in found if format_of(file.name) in SUFFIXES]
+    known = [file for file in found if format_of(file.name) in SUFFIXES and (file == path or file.name not in METADATA)]
     if not known:
         raise ForedraftError(f"{key}.path={path}: expected a file ending in {', '.join(SUFFIXES)}")
 
     def splits(file: File) -> set[str]:
         below = str(file).removeprefix(str(path)).lower()
-        return {*SPLITS, split}.intersection(re.findall(r"[a-z]+", below))
+        return {name for name in {*SPLITS, split} if re.search(f"(?<![a-z]){re.escape(name)}(?![a-z])", below)}
 
     # A downloaded data set keeps its splits side by side, and its test rows must not be trained on.
     named = set().union(*map(splits, known))
@@ -113,13 +115,21 @@ def _walk(path: File) -> Iterator[File]:
 
 
 def _hub_rows(source: str, key: str, split: str) -> Rows:
-    name, _, subset = source.partition(":")
-    try:
-        import datasets
+    import datasets
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports the name to S3, whichever hub is in use
+    name, _, subset = source.partition(":")
+    number = 0
+    try:
         rows = datasets.load_dataset(name, subset or None, split=split, streaming=True)
+        if rows.features:  # images and audio would be fetched and decoded, by packages that may be missing
+            media = {field.name for field in rows.features.arrow_schema if "bytes: binary" in str(field.type)}
+            rows = rows.select_columns([each for each in rows.features if each not in media - PROMPT_COLUMNS])
         for number, row in enumerate(rows, 1):
             yield f"{source}, row {number}", without_padding(row)
     except Exception as error:  # the hub's failures share no narrower class
-        what = f"not a local file, and the hub did not give it with {key}.split={split}"
-        raise ForedraftError(f"{key}.path={source}: {what}: {' '.join(str(error).split())}") from None
+        said = " ".join(str(error).partition("Example of usage")[0].split())
+        if number:
+            raise ForedraftError(f"{key}.path={source}: reading failed after row {number}: {said:.600}") from None
+        what = f"not a local file, and the hub did not give it as OWNER/NAME[:SUBSET] with {key}.split={split}"
+        raise ForedraftError(f"{key}.path={source}: {what}: {said:.600}") from None

@@ -8,8 +8,8 @@ import zipfile
 from collections import Counter
 from itertools import islice
 from random import Random
-from types import SimpleNamespace
 
+import pyarrow.parquet
 import pytest
 
 from foredraft.data import formats
@@ -94,6 +94,14 @@ def test_zip_is_a_folder(write):
         archive.writestr("in/a.csv", "prompt\none")
         archive.writestr("__MACOSX/in/._a.csv", b"\xff")
     assert texts(read("p.zip")) == ["one", "two"]
+
+
+def test_a_downloaded_data_set_has_longer_split_names_and_files_about_itself(write):
+    for name in ("train_sft-00-of-01.txt", "train_gen-00-of-01.txt", "test_sft-00-of-01.txt"):
+        write(f"set/data/{name}", name)
+    write("set/dataset_infos.json", json.dumps({"default": {"splits": {}}}))
+    assert texts(read("set", split="train_sft")) == ["train_sft-00-of-01.txt"]
+    assert texts(read(write("state.json", '["named, so read"]'))) == ["named, so read"]
 
 
 def test_folder_keeps_splits_apart(write):
@@ -244,21 +252,53 @@ def test_broken_files_are_named(write, name):
     assert name in message and expected in message and "\n" not in message
 
 
-@pytest.mark.parametrize("source", ["p.jsonl", "sets/P.CSV.gz", "./set", "/no/set", "~/no-set", "a/b/c", ""])
+@pytest.mark.parametrize("source", ["p.jsonl", "sets/P.CSV.gz", "./set", "/no/set", "~/no-set", "a/b/c", "json", ""])
 def test_missing_path_fails_at_once(write, source):
     with pytest.raises(ForedraftError, match=r"data\.path=.*: no such file"):
         read_conversations(source, key="data", dropped=Counter())
 
 
-def test_hub_id_is_streamed(monkeypatch):
-    def load_dataset(name, subset, *, split, streaming):
-        assert (name, subset, streaming) == ("owner/set-v1.5", "main", True)
-        if split != "test":
-            raise ValueError("Bad split.\nAvailable: test")
-        return iter([{"question": "q"}])
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The real `datasets`, offline. It takes a local folder as it would a repository."""
+    import datasets
 
-    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
-    (found,) = read("owner/set-v1.5:main", split="test")
-    assert (found.messages, found.origin) == ([user("q")], "owner/set-v1.5:main, row 1")
-    with pytest.raises(ForedraftError, match=r"eval\.split=train: Bad split\. Available: test"):
+    monkeypatch.chdir(tmp_path)
+    settings = {"HF_HUB_OFFLINE": True, "HF_DATASETS_CACHE": tmp_path / "cache", "HF_UPDATE_DOWNLOAD_COUNTS": True}
+    for name, value in settings.items():
+        monkeypatch.setattr(datasets.config, name, value)
+    folder = tmp_path / "owner" / "set-v1.5"
+    (folder / "data").mkdir(parents=True)
+    configs = [{"config_name": name, "data_files": [{"split": "test", "path": "data/*"}]} for name in ("c++", "en")]
+    (folder / "README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
+    return folder / "data"
+
+
+def test_a_hub_data_set_is_streamed_without_decoding_its_images(hub):
+    import datasets
+
+    features = datasets.Features(question=datasets.Value("string"), images=datasets.List(datasets.Image()))
+    row = {"question": "q", "images": [{"bytes": b"no image", "path": None}]}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row], features.arrow_schema), hub / "0.parquet")
+    (found,) = read("owner/set-v1.5:c++", split="test")
+    assert (found.messages, found.origin) == ([user("q")], "owner/set-v1.5:c++, row 1")
+    assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    with pytest.raises(ForedraftError, match=r"eval\.split=train: Bad split.*'test'"):
+        read("owner/set-v1.5:c++")
+    with pytest.raises(ForedraftError, match=r"OWNER/NAME\[:SUBSET\].*Available: \['c\+\+', 'en'\]"):
         read("owner/set-v1.5:main")
+
+
+def test_a_hub_data_set_gives_the_conversations_of_its_file(hub):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]}
+    other = {"role": "assistant", "tool_calls": [{"function": {"name": "g", "arguments": {"y": "NA"}}}]}
+    (hub / "chat.jsonl").write_text(jsonl(*({"messages": [user("007"), turn]} for turn in (call, other))))
+    streamed, local = read("owner/set-v1.5:en", split="test"), read(hub / "chat.jsonl")
+    assert [each.messages for each in streamed] == [each.messages for each in local]
+
+
+def test_a_stream_that_breaks_says_where(hub):
+    (hub / "a.jsonl").write_text(jsonl({"prompt": "a"}))
+    (hub / "b.jsonl").write_text("{broken")
+    with pytest.raises(ForedraftError, match="reading failed after row 1: "):
+        read("owner/set-v1.5:en", split="test")
