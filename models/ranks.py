@@ -17,7 +17,7 @@ from accelerate import PartialState
 
 from foredraft.models.errors import ForedraftError
 from foredraft.models.files import sole_writer
-from foredraft.models.hardware import cores, make_current, running_on
+from foredraft.models.hardware import cores, local_ranks, make_current, running_on
 
 T = TypeVar("T")
 
@@ -35,11 +35,13 @@ class Ranks:
         make_current(device)  # HCCL binds to the current device, which accelerate sets only after making the group
         state = PartialState(cpu=device.type == "cpu", timeout=DEVICE_TIMEOUT)
         self.device, self.launched = device, dist.is_initialized()
+        if not self.launched and int(os.environ.get("WORLD_SIZE", 1)) > 1:  # each process would do all the work
+            raise ForedraftError("WORLD_SIZE is set, and LOCAL_RANK is not: start the ranks with torchrun, or unset it")
         self.index: int = state.process_index
         self.count: int = state.num_processes
         self.first = self.index == 0
         self.local_index: int = state.local_process_index
-        self.local_count = int(os.environ.get("LOCAL_WORLD_SIZE", self.count))
+        self.local_count = local_ranks()
         self._hosts = _hosts() if self.count > 1 else None
 
     def gather(self, value: T) -> list[T]:
@@ -85,6 +87,12 @@ class Ranks:
             raise ForedraftError(
                 f"rank {sees.index(False)} cannot see {path}: put out and data.folder on a disk that all nodes share"
             )
+
+
+def disband() -> None:
+    """For the end of a command that went well: NCCL warns of a group that is left open."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @cache

@@ -49,10 +49,12 @@ def main() -> None:
     sys.argv = [f"foredraft {command}", *map(_as_typed, arguments)]
     with _one_line_errors(), slurm.submitting():
         app = _app(command, out_varies=any(each.startswith("out=") and "," in each for each in arguments))
+        from foredraft.models.ranks import disband
         from foredraft.train.features import sweep
 
         with sweep() if {"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*arguments} else nullcontext():
             app()
+        disband()
 
 
 @contextmanager

@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -11,7 +13,7 @@ from forked import CLOSE, launch, logged, needs_deepspeed, rank, stopping, succe
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from foredraft import stages
+from foredraft import cli, stages
 from foredraft.data.answering import DataPlan
 from foredraft.data.corpus import Corpus, shard_path, write_shard
 from foredraft.inference.settings import EvalSettings, SweepSettings
@@ -139,7 +141,35 @@ def test_what_cannot_work_is_refused_by_its_key(source, prompts, tmp_path, monke
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     with pytest.raises(ForedraftError, match=r"train\.strategy=ddp must be fsdp"):
         stages.train(small(source, tmp_path, prompts))
+    monkeypatch.setenv("ACCELERATE_USE_MEGATRON_LM", "true")
+    with pytest.raises(ForedraftError, match="set to use MEGATRON_LM"):
+        stages.train(small(source, tmp_path, prompts, strategy="fsdp"))
     assert not any(tmp_path.iterdir())
+
+
+def as_one_of_two_without_a_local_rank():
+    os.environ.update(WORLD_SIZE="2", RANK="1")
+    ranks.make_current = lambda _: None
+    ranks.Ranks(torch.device("cuda"))
+
+
+def test_ranks_on_devices_that_would_form_no_group_are_refused():
+    (ended,) = launch(1, as_one_of_two_without_a_local_rank)
+    assert "foredraft: WORLD_SIZE is set, and LOCAL_RANK is not" in ended.stderr
+
+
+def command(*arguments):
+    sys.argv = ["foredraft", *arguments]
+    cli.main()
+    assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", pytest.param("zero2", marks=needs_deepspeed)])
+def test_a_command_trains_in_bfloat16_and_ends_its_group(source, prompts, tmp_path, strategy):
+    overrides = f"""out={tmp_path} target.name={source.name} data.path={prompts} data.max_new_tokens=8
+        train.steps=1 train.optimizer=adamw train.strategy={strategy}"""
+    succeed(2, command, "train", *overrides.split())
+    assert logged(tmp_path, "skipped") == [0]
 
 
 def with_a_fast_clock(config):

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedDataParallelKwargs, DistributedType, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import patch_environment
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -23,15 +22,17 @@ from foredraft.models.ranks import Ranks
 from foredraft.train.optimizers import gathered, sharded_like
 from foredraft.train.settings import TrainSettings
 
-LAUNCHER_ENGINES = {"FSDP": ("fsdp",), "DEEPSPEED": ("zero1", "zero2")}
+LAUNCHER_ENGINES = {"FSDP": ("fsdp",), "DEEPSPEED": ("zero1", "zero2"), "MEGATRON_LM": ()}
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def check_strategy(settings: TrainSettings) -> None:
     for engine, strategies in LAUNCHER_ENGINES.items():
-        asked = os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true"
-        rule = f"{' or '.join(strategies)}, because accelerate is set to use {engine}"
-        require(not asked or settings.strategy in strategies, "train.strategy", settings.strategy, rule)
+        if os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true":
+            if not strategies:
+                raise ForedraftError(f"accelerate is set to use {engine}, which no train.strategy does: turn it off")
+            rule = f"{' or '.join(strategies)}, because accelerate is set to use {engine}"
+            require(settings.strategy in strategies, "train.strategy", settings.strategy, rule)
     for key, package in {"wandb": settings.wandb and "wandb", "strategy": settings.zero and "deepspeed"}.items():
         if package and find_spec(package) is None:
             raise ForedraftError(f"train.{key}={getattr(settings, key)} needs the package {package}: install it")
@@ -39,15 +40,23 @@ def check_strategy(settings: TrainSettings) -> None:
 
 @contextmanager
 def open_strategy(settings: TrainSettings, ranks: Ranks) -> Iterator["Replicated"]:
-    """accelerate keeps its choices in the environment and in globals. The next job of a sweep must not find them."""
+    """accelerate keeps its choices in the environment and in globals, and transformers reads them too.
+
+    Those of a launcher's config must not reach a run, nor a run's the next job of a sweep.
+    """
     name = settings.strategy if ranks.launched else "ddp"
-    neutral = {f"accelerate_use_{engine}": "false" for engine in ("fsdp", "deepspeed", "cpu")}
-    with patch_environment(**neutral, accelerate_config_ds_fields=""):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        try:
-            yield {"ddp": Replicated, "fsdp": Fsdp, "zero1": Zero, "zero2": Zero}[name](settings, ranks)
-        finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
+    launchers = _reset_accelerate()
+    try:
+        yield {"ddp": Replicated, "fsdp": Fsdp, "zero1": Zero, "zero2": Zero}[name](settings, ranks)
+    finally:
+        _reset_accelerate()
+        os.environ.update(launchers)
+
+
+def _reset_accelerate() -> dict[str, str]:
+    """Returns the variables that were set."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    return {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("ACCELERATE_")}
 
 
 class Replicated:
@@ -55,12 +64,7 @@ class Replicated:
 
     def __init__(self, settings: TrainSettings, ranks: Ranks) -> None:
         self.settings, self.ranks = settings, ranks
-        self.accelerator = Accelerator(
-            mixed_precision="no",  # `train.dtype` decides, not a launcher's config
-            log_with=settings.wandb and "wandb",
-            **self._engine(),
-        )
-        self.accelerator.gradient_accumulation_steps = 1  # the trainer divides by the step's anchors itself
+        self.accelerator = Accelerator(log_with="wandb" if settings.wandb else None, **self._engine())
 
     def _engine(self) -> dict[str, Any]:
         constant_buffers = DistributedDataParallelKwargs(broadcast_buffers=False)
@@ -161,7 +165,7 @@ class Zero(Replicated):
             "gradient_accumulation_steps": self.settings.accumulation,
             "gradient_clipping": self.settings.clip,
         }
-        return {"deepspeed_plugin": DeepSpeedPlugin(config)}
+        return {"deepspeed_plugin": DeepSpeedPlugin(config), "gradient_accumulation_steps": self.settings.accumulation}
 
     def _wrap(self, model: Any) -> Any:
         return model.to(self.ranks.device)
@@ -174,7 +178,6 @@ class Zero(Replicated):
         super().prepare(model, make_optimizers)
         (adamw,) = self.optimizers
         groups = [list(group["params"]) for group in adamw.param_groups]
-        self.accelerator.gradient_accumulation_steps = self.settings.accumulation
         self.model, _ = self.accelerator.prepare(self.model, adamw)
         # Made now rather than by the first step, so that they can be saved and restored at any time.
         self._steps = []

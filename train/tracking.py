@@ -3,12 +3,15 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from accelerate import Accelerator
 
+from foredraft.models.errors import ForedraftError, first_line
 from foredraft.models.files import atomic, writing
 
 CURVES = {
@@ -38,6 +41,23 @@ class Tracker:
             with writing(self.path), self.path.open("ab") as file:
                 file.write(json.dumps({"step": step, **figures}).encode() + b"\n")
                 self.bytes = file.tell()
+
+
+@contextmanager
+def wandb_run(accelerator: Accelerator, project: str | None, recipe: dict[str, Any], folder: Path) -> Iterator[None]:
+    """In here, if there is a `project`, a `Tracker` also logs to wandb."""
+    if project:
+        import wandb
+
+        try:
+            accelerator.init_trackers(project, recipe, {"wandb": {"dir": folder}})
+        except wandb.Error as error:
+            raise ForedraftError(f"train.wandb={project}: {first_line(error)}") from error
+    try:
+        yield
+    finally:
+        for tracker in accelerator.trackers:  # `end_training` would also end the process group
+            tracker.finish()
 
 
 def plot_curves(log: Path) -> None:
