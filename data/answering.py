@@ -58,12 +58,12 @@ class DataPlan:
     source: Source
     settings: DataSettings
     seed: int
-    folder: Path | None = None  # where its answers may be already
+    folder: Path  # where the answers go, and may be already
 
     def __post_init__(self) -> None:
         self.mix, self.dropped = Mix(self.source, self.settings), Counter[str]()
         # The first release knew a file by its tokens, and its own prompts were all questions. Its folders stay so.
-        self.by_tokens = self.folder is not None and BY_TOKENS in _stamped(self.folder)
+        self.by_tokens = BY_TOKENS in _stamped(self.folder)
         self.given, digest = 0, hashlib.sha256()
         texts = self.mix.texts(self.dropped)
         for text in tqdm(texts, "checking", unit="prompt", delay=5, mininterval=5, disable=not first_rank()):
@@ -90,9 +90,9 @@ class DataPlan:
             "seed": self.seed if samples else None,
         }
 
-    def write_shards(self, folder: Path, load: Callable[[], Verifier], rank: int = 0, ranks: int = 1) -> None:
+    def write_shards(self, load: Callable[[], Verifier], rank: int = 0, ranks: int = 1) -> None:
         mine = range(rank, self.shards, ranks)
-        missing = {shard for shard in mine if not shard_path(folder, shard).exists()}
+        missing = {shard for shard in mine if not shard_path(self.folder, shard).exists()}
         if not missing:
             return
         total, left = (sum(len(self._numbers(shard)) for shard in shards) for shards in (mine, missing))
@@ -105,9 +105,9 @@ class DataPlan:
                 if shard in missing:
                     begun.append(self._begin(shard, encode_turns(self.source, texts), target))
                 if len(begun) > (target.ahead if target else 0):
-                    self._write(folder, begun.popleft(), bar)
+                    self._write(begun.popleft(), bar)
             while begun:
-                self._write(folder, begun.popleft(), bar)
+                self._write(begun.popleft(), bar)
 
     def _target(self, load: Callable[[], Verifier]) -> Completes | None:
         if self.settings.local:
@@ -132,7 +132,7 @@ class DataPlan:
         answers = target.complete(requests, DecodeSettings(mode="ar", temperature=self.settings.temperature))
         return _Begun(shard, chain(kept, ((asked[index], tokens) for index, tokens in answers)), dropped)
 
-    def _write(self, folder: Path, begun: _Begun, bar: tqdm) -> None:
+    def _write(self, begun: _Begun, bar: tqdm) -> None:
         samples, conversations, cut = [], [], Counter[str]()
         bar.update(begun.dropped.total())
         for turn, whole in begun.answered:
@@ -147,10 +147,11 @@ class DataPlan:
                 cut["the answer reached its length limit"] += 1
             samples.append(Sample(turn.prompt, answer))
             conversations.append(turn.conversation)
-        write_shard(shard_path(folder, begun.shard), samples, {"dropped": begun.dropped, "cut": cut}, conversations)
+        counts = {"dropped": begun.dropped, "cut": cut}
+        write_shard(shard_path(self.folder, begun.shard), samples, counts, conversations)
 
-    def finish(self, folder: Path) -> None:
-        corpus = Corpus(folder, self.shards)
+    def finish(self) -> None:
+        folder, corpus = self.folder, Corpus(self.folder, self.shards)
         dropped = corpus.dropped + self.dropped
         if corpus.conversations < 2:
             raise self._too_few(corpus.conversations, dropped)

@@ -1,5 +1,6 @@
 """Prompts to evaluate on, as tokens: from the user's source, or the built-in ones."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -12,9 +13,11 @@ from foredraft.inference.settings import EvalSettings
 from foredraft.models.chat import check_fits, encode_prompt
 from foredraft.models.source import Source
 
+log = logging.getLogger(__name__)
 
-def read_prompts(source: Source, settings: EvalSettings, key: str, dropped: Counter[str]) -> Iterator[Prompt]:
-    """`key` is the section that `settings` stand under. Without a path, the built-in prompts."""
+
+def read_prompts(source: Source, settings: EvalSettings) -> list[Prompt]:
+    prompts, dropped = [], Counter[str]()
     conversations: Iterator[Conversation]
     if settings.path is None:
         conversations = (
@@ -24,10 +27,13 @@ def read_prompts(source: Source, settings: EvalSettings, key: str, dropped: Coun
         )
     else:
         conversations = read_conversations(
-            settings.path, key=key, dropped=dropped, column=settings.column, split=settings.split
+            settings.path, key="eval", dropped=dropped, column=settings.column, split=settings.split
         )
     for conversation in islice(conversations, settings.limit):
         origin = f"the prompt at {conversation.origin}"
         tokens = encode_prompt(source, conversation.prompt, conversation.tools, origin)
         check_fits(source, tokens, origin)
-        yield Prompt(conversation.prompt[-1]["content"], tokens, conversation.category)
+        prompts.append(Prompt(conversation.prompt[-1]["content"], tokens, conversation.category))
+    for reason, count in dropped.items():
+        log.warning("Left out of eval.path: %d (%s)", count, reason)
+    return prompts

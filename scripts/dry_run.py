@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from tabulate import tabulate
 
 from foredraft.conf.schema import QUICK_START_TARGET, Config
-from foredraft.inference.settings import DecodeSettings
 from foredraft.models.errors import require
 from foredraft.models.runtimes import design
+from foredraft.stages import answers_folder, trained_k
 from foredraft.train.assumptions import Machines, Texts, Weightless
 from foredraft.train.footprint import Footprint, Part
+from foredraft.train.joint import check_joint
 
 STAGES = {"data": ["data"], "train": ["data", "train"], "run": ["data", "train", "evaluate"]}
 
@@ -53,13 +53,16 @@ def needs(config: Config, command: str = "train") -> Needs:
     require(config.init is None, "init", config.init, "null in a dry run: give its target.name and drafter keys")
     source = Weightless(config.target.name or QUICK_START_TARGET)
     machines = Machines.assumed(config.assume, config.target)
-    texts = Texts.assumed(config.assume, config.data, Path(config.data.folder or f"{config.out}/data").expanduser())
+    texts = Texts.assumed(config.assume, config.data, answers_folder(config))
     drafter = design(config.drafter, source, config.format)
+    if config.train.joint:
+        check_joint(drafter, source)
     footprint = Footprint(source, config.target, drafter, config.train, machines, texts)
-    decode = DecodeSettings(dtype=config.decode.dtype) if config.decode.k == "auto" else config.decode
     parts = {
         "data": footprint.data(config.data),
-        "train": footprint.train(replace(config.objective, k=config.objective.k or decode.depth)),
+        "train": footprint.train(
+            replace(config.objective, k=trained_k(config)), config.data.local and not texts.written
+        ),
         "evaluate": footprint.evaluate(config.decode, max([config.decode.batch_size, *config.eval.batch_sizes])),
     }
     memory = {stage: _totalled(parts[stage], machines) for stage in STAGES[command]}

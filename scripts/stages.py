@@ -1,7 +1,6 @@
 """The stages, as the commands run them and as Python calls them. Each checks all its input before long work."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -16,7 +15,6 @@ from foredraft.data.prompts import read_prompts
 from foredraft.inference.engine import open_models
 from foredraft.inference.evaluation import Evaluation
 from foredraft.inference.loading import load_verifier
-from foredraft.inference.messages import Prompt
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError, require
@@ -95,16 +93,16 @@ def out_folder(config: Config) -> Path:
     return out
 
 
-def evaluation_prompts(config: Config, source: Source) -> list[Prompt]:
-    dropped: Counter[str] = Counter()
-    prompts: list[Prompt] = list(read_prompts(source, config.eval, "eval", dropped))
-    for reason, count in dropped.items():
-        log.warning("Left out of eval.path: %d (%s)", count, reason)
-    return prompts
+def answers_folder(config: Config) -> Path:
+    return Path(config.data.folder).expanduser() if config.data.folder else out_folder(config) / "data"
+
+
+def trained_k(config: Config) -> int:
+    return config.objective.k or (DecodeSettings() if config.decode.k == "auto" else config.decode).depth
 
 
 def _evaluation(config: Config, source: Source) -> Evaluation:
-    return Evaluation(evaluation_prompts(config, source), config.decode, config.eval, config.target, config.seed)
+    return Evaluation(read_prompts(source, config.eval), config.decode, config.eval, config.target, config.seed)
 
 
 class _Workshop:
@@ -118,7 +116,7 @@ class _Workshop:
         self.init = Checkpoint(config.init, config.target.name, "init") if config.init else None
         self.source = self.init.target if self.init else Source(config.target.name or QUICK_START_TARGET)
         self.source.template |= config.target.template
-        self.answers = Path(config.data.folder).expanduser() if config.data.folder else self.out / "data"
+        self.answers = answers_folder(config)
         self.data = DataPlan(self.source, config.data, config.seed, self.answers)
         check_stamp(self.answers, self.data.stamp())
         device = pick_device(config.target.device, "target.device")
@@ -129,8 +127,7 @@ class _Workshop:
         require(own, "target.device", device, "null under a launcher, which gives each rank its own")
 
     def plan_training(self) -> TrainPlan:
-        config = self.config
-        k = config.objective.k or (DecodeSettings() if config.decode.k == "auto" else config.decode).depth
+        config, k = self.config, trained_k(self.config)
         if self.init and config.format:
             self.init.settings = adapt(self.init.settings, self.source, config.format)
         drafter = config.drafter if self.init else design(config.drafter, self.source, config.format)
@@ -145,11 +142,11 @@ class _Workshop:
             if unfinished:
                 ranks, load = self.ranks, partial(self.verifier, self.config.data.dtype)
                 with on_sigterm(partial(stop, "the finished shards are saved")):
-                    self.data.write_shards(self.answers, load, ranks.index, ranks.count)
+                    self.data.write_shards(load, ranks.index, ranks.count)
                     for shard in range(self.data.shards)[-ranks.count :]:  # each rank's last
                         ranks.see(shard_path(self.answers, shard))
                 if ranks.first:
-                    self.data.finish(self.answers)
+                    self.data.finish()
 
     def train(self, plan: TrainPlan) -> None:
         with self._stage(self.out / "train", plan.stamp()) as unfinished, fitting("train.batch_tokens"):

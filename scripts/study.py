@@ -4,10 +4,11 @@ import logging
 from typing import Any
 
 from foredraft.conf.schema import Config
+from foredraft.data.prompts import read_prompts
 from foredraft.inference.comparison import Comparison, find_arms
 from foredraft.inference.contrast import contrast, render_comparison
 from foredraft.models.files import atomic, sole_writer, write_json
-from foredraft.stages import evaluation_prompts, out_folder
+from foredraft.stages import out_folder
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +17,7 @@ def compare(config: Config) -> dict[str, Any]:
     """Returns what it wrote to `comparison.json`."""
     out, arms = out_folder(config), find_arms(config.compare.runs or [config.out], config.target)
     source = next(iter(arms.values()))[0].target
-    prompts = evaluation_prompts(config, source)
+    prompts = read_prompts(source, config.eval)
     comparison = Comparison(arms, prompts, config.decode, config.compare, config.target, config.seed, out)
     with sole_writer(out):
         found = {"target": source.name, "budget": config.decode.budget}

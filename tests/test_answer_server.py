@@ -119,8 +119,8 @@ def altered(choice=(), without=(), **fields):
 
 def test_prompts_and_answers_are_the_targets_own_and_its_weights_are_not_loaded(source, config, tmp_path):
     data = replace(config.data, path=None, limit=10, temperature=0.7)
-    plan = DataPlan(source, data, 0)
-    plan.write_shards(tmp_path / "data", lambda: pytest.fail("the target was loaded"))
+    plan = DataPlan(source, data, 0, tmp_path / "data")
+    plan.write_shards(lambda: pytest.fail("the target was loaded"))
     corpus = Corpus(tmp_path / "data", plan.shards)
     local = samples(replace(config, out=str(tmp_path / "local"), data=replace(data, server=ServerSettings())))
     assert sorted(corpus[index] for index in range(len(corpus))) == local and len(local) > 5

@@ -60,6 +60,23 @@ def test_a_target_is_spread_only_if_it_must_be(tmp_path, preset, devices):
     assert ("train does not fit on a device of 80 GB" in str(crowded)) == (devices > 1)
 
 
+def test_the_speculator_keeps_its_device_if_the_target_fits_the_others(tmp_path):
+    target = TargetSettings(name=config_only(tmp_path, "llama-3.3-70b"))
+    found = needs(Config(target=target, assume=AssumeSettings(ranks=1, devices=4)), "run")
+    for stage, devices in ("train", 4), ("evaluate", 3):
+        assert parts(found, stage)["Target's weights"].others == pytest.approx(2 * 68.45e9 / devices, rel=0.02)
+
+
+def test_training_holds_what_the_data_stage_of_its_process_left(source, prompts, tmp_path):
+    config = replace(tiny.config(source, tmp_path, prompts), assume=AssumeSettings(devices=0))
+    before = needs(config)
+    stages.data(config)
+    data, both, train = (
+        each["Allocator and kernels"].host for each in (parts(before, "data"), parts(before), parts(needs(config)))
+    )
+    assert both == data + train > train
+
+
 @pytest.mark.parametrize(
     ("devices", "layers"),
     [(["cuda:1", "cuda:2"], (0, 16, 0)), (["cuda:0", "cuda:1", "cuda:1", "cpu"], (8, 16, 8))],
@@ -117,6 +134,7 @@ def test_a_pass_takes_the_memory_foretold(tmp_path, kind, name):
     [
         ({}, "export", "dry_run=true"),
         ({"init": "some/drafter"}, "train", "init=some/drafter"),
+        ({"train": TrainSettings(joint=True)}, "train", "unless drafter=mtp"),
         ({"assume": AssumeSettings(ranks=4, devices=2)}, "train", "assume.ranks=4"),
         ({"data": DataSettings(path="./absent.jsonl", limit=5)}, "data", "absent.jsonl"),
     ],

@@ -1,16 +1,18 @@
 import json
 import os
 import signal
+import stat
 from dataclasses import asdict, replace
 from importlib.metadata import version
 
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from foredraft import stages
 from foredraft.data.corpus import Corpus
+from foredraft.data.settings import ServerSettings
 from foredraft.models import files
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError
@@ -80,12 +82,47 @@ def test_wandb_gets_the_curves_when_it_is_asked_for(source, prompts, tmp_path, m
     assert b"validation/tokens_per_round" in run.read_bytes()
 
 
+def test_a_launchers_config_does_not_reach_the_run(source, prompts, tmp_path, monkeypatch):
+    stages.train(tiny.config(source, tmp_path / "plain", prompts, steps=1))
+    launchers = {"DYNAMO_BACKEND": "inductor", "GRADIENT_ACCUMULATION_STEPS": "auto", "USE_PARALLELISM_CONFIG": "true"}
+    for name, value in (launchers | {"MIXED_PRECISION": "bf16"}).items():
+        monkeypatch.setenv(f"ACCELERATE_{name}", value)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("the unroll was compiled"))
+    stages.train(tiny.config(source, tmp_path / "launched", prompts, steps=1))
+    torch.testing.assert_close(state(tmp_path / "launched"), state(tmp_path / "plain"))
+    assert os.environ["ACCELERATE_DYNAMO_BACKEND"] == "inductor"
+
+
 def test_a_full_disk_leaves_the_last_file_whole(tmp_path):
     files.write_json(tmp_path / "kept.json", 1)
     with pytest.raises(OSError, match="No space"), files.atomic(tmp_path / "kept.json") as partial:
         partial.write_text("ha")
         raise OSError("No space left on device")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("kept.json", "1\n")]
+
+
+def test_a_folder_is_written_over_its_subfolders_and_as_the_umask_says(tmp_path):
+    umask = os.umask(0o027)
+    try:
+        for name in "old", "new":
+            with files.atomic(tmp_path / "model") as partial:
+                (partial / "templates").mkdir(parents=True)
+                save_file({"x": torch.zeros(1)}, partial / "templates" / name)
+    finally:
+        os.umask(umask)
+    (file,) = (tmp_path / "model" / "templates").iterdir()
+    assert (file.name, stat.S_IMODE(file.stat().st_mode)) == ("new", 0o640)
+
+
+@pytest.mark.parametrize(
+    ("data", "temperature"),
+    [({}, 0.7), ({"answers": "file"}, 0), ({"server": ServerSettings("http://127.0.0.1")}, 0)],
+)
+def test_validation_foresees_the_noise_only_of_answers_sampled_here(source, tmp_path, data, temperature):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "a", "response": "bc"}))
+    config = tiny.config(source, tmp_path / "out", str(tmp_path / "a.jsonl"))
+    config.data = replace(config.data, temperature=0.7, **data)
+    assert stages._Workshop(config).plan_training().decoding.temperature == temperature
 
 
 def test_the_best_checkpoint_is_chosen_by_validation(source, prompts, tmp_path, monkeypatch):
@@ -152,6 +189,34 @@ def test_other_settings_and_foreign_folders_are_refused(source, prompts, tmp_pat
     files.write_json(tmp_path / "b" / "drafter" / "config.json", {})
     with pytest.raises(ForedraftError, match="did not write"):
         stages.train(tiny.config(source, tmp_path / "b", prompts))
+
+
+@pytest.mark.parametrize("release", ["0.2.0", "this"])
+def test_any_change_to_a_dict_is_a_change_of_settings(tmp_path, release):
+    ropes = [None, {"theta": 1}, {"theta": 2}, {"theta": 1, "factor": 8}]
+    for then in ropes:
+        (tmp_path / "summary.json").unlink(missing_ok=True)
+        if release == "this":
+            files.stamp(tmp_path, {"drafter": {"rope": then}})
+        else:
+            files.write_json(tmp_path / "settings.json", files.flatten({"drafter": {"rope": then}}))
+        files.write_json(tmp_path / "summary.json", {})  # finished, and its large state deleted
+        files.check_stamp(tmp_path, {"drafter": {"rope": then}})
+        for now in (rope for rope in [*ropes, {}] if rope != then):
+            with pytest.raises(ForedraftError, match=r"drafter\.rope="):
+                files.check_stamp(tmp_path, {"drafter": {"rope": now}})
+
+
+def test_a_run_of_the_first_release_goes_on_with_a_warning(source, prompts, tmp_path, monkeypatch, caplog):
+    config, stamp = tiny.config(source, tmp_path, prompts, steps=2), tmp_path / "train" / "settings.json"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        after_step(patch, 2, crash)
+        stages.train(config)
+    later = "train.position_gap", "objective.vocabulary", "drafter.rope", "drafter.qk_norm"
+    files.write_json(stamp, {key: value for key, value in files.read_json(stamp).items() if key not in later})
+    config.objective.vocabulary = None
+    stages.train(config)
+    assert "was begun by Foredraft 0.1" in caplog.text and list(log(tmp_path, "loss")) == [1, 2]
 
 
 def test_a_checkpoint_holds_the_resolved_config_without_secrets(source, prompts, tmp_path):

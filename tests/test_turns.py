@@ -49,9 +49,9 @@ def configure(source, out, **data):
 
 def test_every_turn_is_supervised_without_the_targets_weights(source, tmp_path):
     path = write(tmp_path / "a.jsonl", chat("a", "bc", "d", "e<bot>f<end>g"), chat("h", "i" * 30, "j"), chat("k", ""))
-    plan = DataPlan(source, configure(source, tmp_path, path=path, answers="file").data, 0)
-    plan.write_shards(tmp_path, lambda: pytest.fail("the target was loaded"))
-    plan.finish(tmp_path)
+    plan = DataPlan(source, configure(source, tmp_path, path=path, answers="file").data, 0, tmp_path)
+    plan.write_shards(lambda: pytest.fail("the target was loaded"))
+    plan.finish()
     corpus = Corpus.open(tmp_path)
     assert [tuple(map(source.tokenizer.decode, corpus[index])) for index in range(len(corpus))] == [
         ("<user>a<end><bot>", "bc<end>"),
@@ -206,6 +206,6 @@ def test_a_mix_resumes_to_the_same_samples_and_other_weights_are_refused(source,
         ({"mix": [Part(), Part("missing.txt")]}, r"data.mix\[1\].path=missing.txt: no such file"),
     ],
 )
-def test_bad_settings_are_named(source, settings, message):
+def test_bad_settings_are_named(source, tmp_path, settings, message):
     with pytest.raises(ForedraftError, match=message):
-        DataPlan(source, DataSettings(**settings), 0)
+        DataPlan(source, DataSettings(**settings), 0, tmp_path)

@@ -84,12 +84,14 @@ class Texts(NamedTuple):
     prompt: float  # mean tokens, as is the next
     answer: float
     origin: str
+    written: bool = False  # whether the data stage has finished
 
     @classmethod
     def assumed(cls, assume: AssumeSettings, data: DataSettings, folder: Path) -> "Texts":
         if (folder / "summary.json").exists():
             corpus = Corpus.open(folder)
-            return cls(len(corpus), corpus.prompt_lengths.mean(), corpus.answer_lengths.mean(), f"as in {folder}")
+            prompt, answer = corpus.prompt_lengths.mean(), corpus.answer_lengths.mean()
+            return cls(len(corpus), prompt, answer, f"as in {folder}", written=True)
         counts = [assume.prompts] if assume.prompts else [_count(*each, data.limit) for each in data.parts.items()]
         own = all(part.path is None for part in data.parts.values())
         prompt = assume.prompt_tokens or PROMPT_TOKENS["own" if own else "given"]

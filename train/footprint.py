@@ -30,7 +30,9 @@ from foredraft.train.settings import ObjectiveSettings, TrainSettings
 from foredraft.train.unroll import THINNED_DEPTH
 
 LOG_BYTES_A_STEP = 250
-CPU_SLACK = 1.1e9  # measured: what malloc holds on to, and oneDNN's kernels for all shapes
+# Measured: what malloc holds on to, and oneDNN's kernels for all shapes. They stay until the process ends.
+CPU_SLACK = {"data": 0.65e9, "train": 1.1e9}
+HEAP_GAPS = 1.14  # measured: states that are kept lie among a pass's short-lived tensors, which leave gaps
 RARE_LABELS = 0.1  # the share of labels that are not among the frequent tokens
 
 
@@ -95,15 +97,17 @@ class Footprint:
     def data(self, data: DataSettings) -> Iterator[Part]:
         yield self.libraries
         if data.local:
+            yield Part("Allocator and kernels", 0 if self.machines.devices else CPU_SLACK["data"])
             length = self.texts.prompt + data.max_new_tokens
             rows = max(1, min(data.batch_size, self.texts.number, data.batch_size * SLOTS_A_ROW // length))
             yield from self._target(data.dtype, rows * length, rows)
 
-    def train(self, objective: ObjectiveSettings) -> Iterator[Part]:
+    def train(self, objective: ObjectiveSettings, after_data: bool) -> Iterator[Part]:
+        """`after_data` says whether the same process first has the target write the answers."""
         settings, texts, sizes, size = self.settings, self.texts, self.source.sizes, self.size
         cpu, tokens = not self.machines.devices, max(settings.batch_tokens, texts.length)
         yield self.libraries
-        yield Part("Allocator and kernels", CPU_SLACK * cpu)
+        yield Part("Allocator and kernels", (CPU_SLACK["train"] + CPU_SLACK["data"] * after_data) * cpu)
         if settings.joint:
             objective = replace(objective, vocabulary=None)
             layer = 4 * sizes.hidden * self.source.layers + 8 * size * sizes.mlp
@@ -113,7 +117,7 @@ class Footprint:
             together = min(tokens, BATCH_BYTES / _cache_bytes(sizes, self.source.layers, 1, size))
             yield from self._target(settings.dtype, texts.length if cpu else max(texts.length, together), 0)
             again = settings.epochs > 1 if settings.steps is None else settings.steps > self._steps_an_epoch()
-            kept = min(settings.memory_gb * 1e9, self.states) * again
+            kept = min(settings.memory_gb * 1e9, self.states) * again * (HEAP_GAPS if cpu else 1)
             yield Part("Target's states, kept", host=self.machines.ranks * kept)
         yield Part("Drafter's frozen tensors", self.stored - self.learning + self._borrowed(size))
         yield from self._learning()
