@@ -59,7 +59,7 @@ class Mix:
         for key, part in self.parts.items():
             if part.path is not None:
                 wanted = None if total == math.inf else math.ceil(total * shares[key])
-                found = sum(1 for _ in islice(_read(key, part, Counter()), wanted))
+                found = sum(1 for _ in islice(read_part(key, part, Counter()), wanted))
                 if found / shares[key] < total:
                     total, self.shortest = found / shares[key], part.path
         total = OWN_PROMPTS if total == math.inf else total
@@ -75,7 +75,7 @@ class Mix:
         """Those of the files. The target's own prompts come after them."""
         for key, part in self.parts.items():
             if part.path is not None:
-                for row in islice(_read(key, part, dropped), self.rows[key]):
+                for row in islice(read_part(key, part, dropped), self.rows[key]):
                     yield from self._texts(row, part.answers == "file", dropped)
 
     def _texts(self, row: Conversation, keep: bool, dropped: Counter[str]) -> Iterator[Text]:
@@ -105,5 +105,5 @@ class Mix:
                     dropped["the chat template leaves out the tool call"] += 1
 
 
-def _read(key: str, part: Part, dropped: Counter[str]) -> Iterator[Conversation]:
+def read_part(key: str, part: Part, dropped: Counter[str]) -> Iterator[Conversation]:
     return read_conversations(str(part.path), key=key, dropped=dropped, column=part.column, split=str(part.split))

@@ -58,11 +58,10 @@ def needs(config: Config, command: str = "train") -> Needs:
     if config.train.joint:
         check_joint(drafter, source)
     footprint = Footprint(source, config.target, drafter, config.train, machines, texts)
+    objective = replace(config.objective, k=trained_k(config))
     parts = {
         "data": footprint.data(config.data),
-        "train": footprint.train(
-            replace(config.objective, k=trained_k(config)), config.data.local and not texts.written
-        ),
+        "train": footprint.train(objective, after_data=config.data.local and not texts.written),
         "evaluate": footprint.evaluate(config.decode, max([config.decode.batch_size, *config.eval.batch_sizes])),
     }
     memory = {stage: _totalled(parts[stage], machines) for stage in STAGES[command]}

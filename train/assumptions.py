@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from foredraft.data.corpus import Corpus
-from foredraft.data.mixing import OWN_PROMPTS
-from foredraft.data.reading import read_conversations
+from foredraft.data.mixing import OWN_PROMPTS, read_part
 from foredraft.data.settings import DataSettings, Part
 from foredraft.models.errors import require, require_at_least
 from foredraft.models.hardware import free_memory, local_ranks, pick_device
@@ -108,7 +107,7 @@ def _count(key: str, part: Part, limit: int | None) -> int:
     """Nothing is fetched."""
     if part.path is None:
         return limit or OWN_PROMPTS
-    rows = read_conversations(part.path, key=key, dropped=Counter(), column=part.column, split=str(part.split))
+    rows = read_part(key, part, Counter())
     local = Path(part.path).expanduser().exists()
     found = sum(1 for _ in islice(rows, min(limit or MOST_COUNTED, MOST_COUNTED))) if local else MOST_COUNTED
     return limit or found if found == MOST_COUNTED else found
