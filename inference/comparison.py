@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,11 @@ from foredraft.models.settings import TargetSettings
 # The ways in which each drafter is replayed. `forced` is ssd with every round a hit.
 WAYS: dict[str, dict[str, Any]] = {
     "sd": {"mode": "sd"},
-    "ssd": {"mode": "ssd", "fanout": "ranked"},
+    "ssd": {"mode": "ssd"},
     "geometric": {"mode": "ssd", "fanout": "geometric"},
     "forced": {"mode": "ssd", "fanout": "uniform", "budget": 1},
 }
+RELEASE = version("foredraft")  # another may draft or guess differently
 SEEDS = ("seed", "train.seed", "config.", "versions.")  # the keys of a recipe in which runs of one arm may differ
 
 
@@ -63,6 +65,7 @@ class Comparison:
         except ForedraftError as error:
             raise ForedraftError(f"in compare.k or compare.temperature, {error}") from error
         self.source = next(iter(self.arms.values()))[0].target
+        self._asked = _digest(self.source.identity(), [prompt.tokens for prompt in self.prompts])
         self._recorded: tuple[Any, list[Recording]] = None, []
 
     def run(self) -> dict[str, Any]:
@@ -120,14 +123,19 @@ class Comparison:
 
     def _answers(self, point: DecodeSettings) -> Path:
         sampling = point.temperature, point.top_k, point.top_p, point.max_new_tokens, point.dtype, self.seed
-        return self._file("answers", self.source.identity(), [prompt.tokens for prompt in self.prompts], sampling)
+        return self._file("answers", self._asked, sampling)
 
     def _counts(self, run: Checkpoint, point: DecodeSettings, way: str) -> Path:
-        drafting = point.k, point.width, point.nodes, point.budget, point.glue
-        return self._file("counts", self._answers(point).name, run.digest, drafting, way)
+        used = replace(point, **WAYS[way])
+        drafting = used.k, used.width, used.nodes, used.budget, used.glue, used.fanout, way, RELEASE
+        return self._file("counts", self._answers(point).name, run.digest, drafting)
 
     def _file(self, kind: str, *identity: Any) -> Path:
-        return self.out / "replays" / f"{kind}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}.json"
+        return self.out / "replays" / f"{kind}-{_digest(*identity)}.json"
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
 def find_arms(names: list[str], target: TargetSettings) -> dict[str, list[Checkpoint]]:

@@ -126,9 +126,13 @@ class Batch:
         """Where in its text the token stands that each row predicts."""
         return (self.view.lengths + self.runner.unread)[:, None] + rows.sight.sum(-1)
 
-    def foresee(self, rows: Rows) -> Tensor:
-        """Logits of the token that the target will choose. Shared noise is known beforehand, so it counts."""
+    def foresee(self, rows: Rows, ids: Tensor | None = None) -> Tensor:
+        """Logits of the token that the target will choose. Shared noise is known beforehand, so it counts.
+
+        `ids` are the columns' tokens, where they are not the draft vocabulary.
+        """
         if not self.settings.shares_noise:
             return rows.logits
-        luck = noise.gumbel(noise.keys(self.seeds, self.positions(rows)), self.runner.drafter.vocabulary)
+        keys = noise.keys(self.seeds, self.positions(rows))
+        luck = noise.gumbel(keys, self.runner.drafter.vocabulary if ids is None else ids)
         return (warp(rows.logits, self.settings) + luck) * self.settings.temperature

@@ -55,11 +55,11 @@ class _Probe(Speculator):
         return max(super().guess_count(), FANOUTS[-1])
 
     def score(self, guesses: Guesses) -> Tensor:
-        self.guessed = dict(zip(self.texts, self.vocabulary[guesses.columns].tolist(), strict=True))
+        self.guessed = dict(zip(self.texts, guesses.tokens.tolist(), strict=True))
         scores = {temperature: guesses.ranked(temperature) for temperature in TEMPERATURES}
         for temperature in TEMPERATURES:
-            nodes, columns = guesses.best(scores[temperature], int(self.settings.budget))
-            rows = zip(self.texts, nodes.tolist(), self.vocabulary[columns].tolist(), strict=True)
+            nodes, tokens = guesses.best(scores[temperature], int(self.settings.budget))
+            rows = zip(self.texts, nodes.tolist(), tokens.tolist(), strict=True)
             self.chosen[temperature] = {request: set(zip(*outcomes, strict=True)) for request, *outcomes in rows}
         return super().score(guesses) if self.drafter.profile else scores[1.0]
 

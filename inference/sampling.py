@@ -11,12 +11,13 @@ from foredraft.inference.messages import Draft
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.hardware import send
 
+BLOCK = 32  # `top` is fastest over a multiple of this many scores
 NUCLEUS = 512  # top-p looks among this many tokens first, because sorting them all costs as much as the model
 
 
 def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`scores.topk(count)`. The CPU's is not vectorised but its `amax` is, so find the best blocks first."""
-    block = math.gcd(scores.shape[-1], 128 if count == 1 else 32)
+    block = math.gcd(scores.shape[-1], 4 * BLOCK if count == 1 else BLOCK)
     if not scores.is_cpu or block < 16 or scores.shape[-1] < 8 * count * block or scores.numel() < 16384:
         return _top(scores, count)
     blocks = scores.unflatten(-1, (-1, block))

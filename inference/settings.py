@@ -8,7 +8,7 @@ from foredraft.models.errors import ForedraftError, require, require_at_least, r
 from foredraft.models.hardware import DTYPES
 
 MODES = ("ar", "sd", "ssd")
-FANOUTS = ("ranked", "geometric", "uniform")
+FANOUTS = ("ranked", "drafter", "geometric", "uniform")
 LONGEST_DRAFT = 32
 LARGEST_TREE = 256
 LARGEST_BUDGET = 4096

@@ -7,7 +7,7 @@ from time import perf_counter
 from torch import Tensor
 
 from foredraft.inference.drafting import Batch, DraftRunner, Rows
-from foredraft.inference.fanout import Guesses
+from foredraft.inference.fanout import Candidates, Guesses
 from foredraft.inference.growth import grow
 from foredraft.inference.lookup import Lookup
 from foredraft.inference.messages import Draft, Span, Verdict
@@ -15,6 +15,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculation import SpeculationCache, wave_size
 from foredraft.models.drafter import Drafter
 from foredraft.models.errors import ForedraftError, require
+from foredraft.models.hardware import send
 
 
 class Speculator:
@@ -80,10 +81,15 @@ class Speculator:
         batch, anchors = self._repair()
         saved = [states if self.settings.glue == "carried" else None for states in self.states]
         glue, tokens, parents = batch.glue(anchors, self.sent, saved)
-        sent = self.runner.columns[tokens]
-        guesses = Guesses.make(batch.foresee(glue), sent, parents, glue.sight, self.guess_count())
-        nodes, columns = guesses.best(self.score(guesses), int(self.settings.budget))
-        return SpeculationCache(batch, list(self.texts), glue, nodes, self.vocabulary[columns])
+        columns = self.runner.columns
+        found = Candidates(glue.logits, self.vocabulary.expand(len(tokens), -1), columns[tokens])
+        if self.settings.fanout == "ranked":
+            repeats = [text.repeats(draft) for text, draft in zip(self.texts.values(), self.sent, strict=True)]
+            found = found.with_repeats(send(repeats, tokens.device), columns, tokens, parents)
+        found = found._replace(logits=batch.foresee(glue._replace(logits=found.logits), found.ids[:, None]))
+        guesses = Guesses.make(found, parents, glue.sight, self.guess_count())
+        outcomes = guesses.best(self.score(guesses), int(self.settings.budget))
+        return SpeculationCache(batch, list(self.texts), glue, *outcomes)
 
     def guess_count(self) -> int:
         """Guesses at each node: one node may get the whole budget."""

@@ -35,7 +35,7 @@ def random_settings(random):
         width=width,
         nodes=random.randint(k, width + (k - 1) * width**2),
         budget=random.choice([1, 4, 10]),
-        fanout=random.choice(["ranked", "geometric", "uniform"]),
+        fanout=random.choice(["ranked", "ranked", "drafter", "geometric", "uniform"]),
         glue=random.choice(["carried", "fresh"]),
         fallback=random.choice(["redraft", "fast", "auto"]),
         batch_size=random.choice([1, 2, 5]),
@@ -172,6 +172,15 @@ def test_lookup_continues_the_longest_match():
     assert text.continuation(3) == [4, 9, 3]
     text.tokens += [7, 8, 7, 8]
     assert text.draft(DecodeSettings(k=3, width=2, nodes=5)) == Draft([7, 8, 7, 7, 7], [0, 1, 2, 2, 2])
+
+
+def test_a_repeated_token_outside_the_draft_vocabulary_is_guessed(verifier, speculators):
+    drafter = speculators["eagle3"]
+    unknown = (drafter.runner.columns < 0).nonzero()[:3, 0].tolist()
+    verifier.configure(DecodeSettings(), drafter.drafter.taps)
+    looping = [record(verifier, [2, *unknown * 2], unknown * 4)]
+    rates = [metrics.hit_rate(replay(looping, drafter, DecodeSettings(fanout=name))) for name in ("ranked", "drafter")]
+    assert rates == [1, 0]
 
 
 @pytest.mark.parametrize("seed", range(9))
