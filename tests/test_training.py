@@ -1,9 +1,11 @@
 import json
+import logging
 import os
 import signal
 import stat
 from dataclasses import asdict, replace
 from importlib.metadata import version
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -15,6 +17,7 @@ from foredraft.data.corpus import Corpus
 from foredraft.data.settings import ServerSettings
 from foredraft.models import files
 from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.drafter import drafter_settings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import DrafterSettings
 from foredraft.train import tracking
@@ -80,6 +83,13 @@ def test_wandb_gets_the_curves_when_it_is_asked_for(source, prompts, tmp_path, m
     stages.train(tiny.config(source, tmp_path, prompts, wandb="trial"))
     (run,) = (tmp_path / "train" / "wandb").glob("offline-run-*/*.wandb")
     assert b"validation/tokens_per_round" in run.read_bytes()
+
+
+def test_wandb_without_a_login_gets_one_line(source, prompts, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setattr(wandb, "init", Mock(side_effect=wandb.UsageError("No API key configured.\nLog in.")))
+    with pytest.raises(ForedraftError, match=r"^train\.wandb=trial: No API key configured\.$"):
+        stages.train(tiny.config(source, tmp_path, prompts, wandb="trial"))
 
 
 def test_a_launchers_config_does_not_reach_the_run(source, prompts, tmp_path, monkeypatch):
@@ -214,7 +224,10 @@ def test_a_run_of_the_first_release_goes_on_with_a_warning(source, prompts, tmp_
         stages.train(config)
     later = "train.position_gap", "objective.vocabulary", "drafter.rope", "drafter.qk_norm"
     files.write_json(stamp, {key: value for key, value in files.read_json(stamp).items() if key not in later})
+    with pytest.raises(ForedraftError, match=r"drafter\.qk_norm=False, not True"):
+        stages.train(replace(config, drafter=drafter_settings("eagle3", vocabulary=28, qk_norm=True)))
     config.objective.vocabulary = None
+    monkeypatch.setattr(logging.getLogger("foredraft"), "propagate", True)  # a command turns it off
     stages.train(config)
     assert "was begun by Foredraft 0.1" in caplog.text and list(log(tmp_path, "loss")) == [1, 2]
 

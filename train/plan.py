@@ -27,7 +27,7 @@ from foredraft.train.objectives import make_objective
 from foredraft.train.settings import INCIDENTAL, ObjectiveSettings, TrainSettings
 from foredraft.train.state import Progress, load_weights
 from foredraft.train.strategies import Replicated, check_strategy, open_strategy
-from foredraft.train.tracking import plot_curves, without_secrets
+from foredraft.train.tracking import plot_curves, wandb_run, without_secrets
 from foredraft.train.trainer import Trainer
 from foredraft.train.unroll import Unroll
 from foredraft.train.validation import Validation
@@ -75,7 +75,8 @@ class TrainPlan:
         }
 
     def check(self, out: Path) -> None:
-        check_stamp(out / "train", self.stamp())
+        defaults = {"drafter": type(self.drafter), "objective": ObjectiveSettings, "train": TrainSettings}
+        check_stamp(out / "train", self.stamp(), {key: asdict(section()) for key, section in defaults.items()})
         stopped = (out / "train" / "state.safetensors").exists() and not (out / "train" / "summary.json").exists()
         if stopped and "train.position_gap" not in read_json(out / "train" / "settings.json"):
             log.warning("%s was begun by Foredraft 0.1, and goes on with today's objective and position gaps", out)
@@ -97,17 +98,14 @@ class TrainPlan:
         return DecodeSettings(k=self.k, temperature=data.temperature * (data.local and "file" not in data.answerers))
 
     def run(self, out: Path, corpus: Corpus, load: Callable[[], Verifier], ranks: Ranks) -> None:
-        with open_strategy(self.settings, ranks) as strategy:
-            if self.settings.wandb:
-                strategy.accelerator.init_trackers(self.settings.wandb, self.recipe, {"wandb": {"dir": out / "train"}})
-            try:
-                if self.settings.joint:
-                    progress = self._train_jointly(out, corpus, strategy)
-                else:
-                    progress = self._train(out, corpus, load(), strategy)
-            finally:
-                for tracker in strategy.accelerator.trackers:
-                    tracker.finish()
+        with (
+            open_strategy(self.settings, ranks) as strategy,
+            wandb_run(strategy.accelerator, self.settings.wandb, self.recipe, out / "train"),
+        ):
+            if self.settings.joint:
+                progress = self._train_jointly(out, corpus, strategy)
+            else:
+                progress = self._train(out, corpus, load(), strategy)
         if ranks.first:
             plot_curves(out / "train" / "log.jsonl")
             write_json(out / "train" / "summary.json", asdict(progress))
