@@ -1,5 +1,5 @@
 # @package _global_
-# Goes beside a target's preset, as in preset=[qwen3-8b,ascend]. See docs/ascend.md: this has not run on an NPU.
+# Goes beside a target's preset, as in preset=[qwen3-8b,ascend]. Not run on an NPU: see docs/scaling.md.
 target:
   device: npu  # without torch_npu that is an error, not a slow run on the CPU
 format: vllm-ascend
