@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foredraft.models.stored import FP8, blocks_of, dequantise
+FP8 = torch.float8_e4m3fn
 
 
 class Balanced(nn.Module):
@@ -28,6 +28,16 @@ class Balanced(nn.Module):
         if router.e_score_correction_bias.dtype != exact.dtype:
             router.e_score_correction_bias = exact.to(router.e_score_correction_bias.device)
         return self
+
+
+def blocks_of(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
+    """The shape of a weight's scales. The last row of blocks may be cut short."""
+    return -(-shape[0] // block[0]), shape[1] // block[1]
+
+
+def dequantise(weight: Tensor, scales: Tensor, block_rows: int) -> Tensor:
+    by_row = scales.repeat_interleave(block_rows, dim=0)[: len(weight), :, None]
+    return weight.float().unflatten(1, (scales.shape[1], -1)).mul_(by_row).flatten(1)
 
 
 class Fp8Linear(nn.Module):

@@ -1,4 +1,4 @@
-"""A model folder or hub id: its config, tokenizer and single tensors, without loading the model."""
+"""A model folder or hub id: its sizes, tokenizer and single tensors, without loading the model."""
 
 import copy
 import hashlib
@@ -11,16 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-from transformers.utils import cached_file
 
 from foredraft.models.errors import ForedraftError, first_line
-from foredraft.models.files import read_json
 from foredraft.models.layers import Rope, Sizes
-from foredraft.models.stored import Stored
+from foredraft.models.weights import Weights, read_object
 
 log = logging.getLogger(__name__)
 
@@ -34,23 +32,17 @@ class Source:
     """`key` is the setting that named the model, for error messages."""
 
     def __init__(self, name: str, key: str = "target.name") -> None:
-        name = str(name)
-        local = Path(name).expanduser().is_dir()
-        self.name = str(Path(name).expanduser().resolve()) if local else name
-        self.key = key
-        if not local and name.startswith((".", "/", "~")):
-            raise ForedraftError(f"{key}={name}: no such folder")
+        self.weights = weights = Weights(name, key, drafter=False)
+        self.name = weights.name
         with self.reading():
-            self.family, self.config = _read_config(self.name)
+            self.family, self.config = _read_config(weights)
         if self.family not in FAMILIES:
             raise ForedraftError(f"{key}={name} is of type {self.family}; supported are {', '.join(FAMILIES)}")
         if self.config.rope_parameters["rope_type"] == "longrope":
             raise ForedraftError(f"{key}={name} uses longrope, whose cached keys change with the length")
-        scheme = getattr(self.config, "quantization_config", None) or {}
-        self.fp8_block = scheme.get("weight_block_size") if scheme.get("quant_method") == "fp8" else None
-        if scheme and not self.fp8_block:
+        self.fp8_block = weights.fp8_block
+        if weights.config.get("quantization_config") and not self.fp8_block:
             raise ForedraftError(f"{key}={name} is quantised, and not as block FP8: name the model it was made from")
-        self._found: dict[str, Path | None] = {}
         self.template: dict[str, Any] = {}  # arguments of the chat template
         self.layers: int = self.config.num_hidden_layers
         self.context: int = self.config.max_position_embeddings
@@ -60,7 +52,7 @@ class Source:
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
-            raise ForedraftError(f"{self.key}={self.name} cannot be read: {first_line(error)}") from error
+            raise ForedraftError(f"{self.weights.label} cannot be read: {first_line(error)}") from error
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -98,16 +90,12 @@ class Source:
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         """What ends an answer in transformers' `generate`."""
-        file = self._file("generation_config.json")
-        generation = read_json(file) if file else {"eos_token_id": self.config.eos_token_id}
+        file = self.weights.find("generation_config.json")
+        generation = read_object(file) if file else {"eos_token_id": self.config.eos_token_id}
         if generation.get("repetition_penalty", 1) != 1:
             log.warning("%s suggests a repetition_penalty, which is not applied", self.name)
         stops = generation.get("eos_token_id")
         return frozenset([stops] if isinstance(stops, int) else stops or ())
-
-    @property
-    def stored(self) -> Stored:
-        return Stored(self._tensor, f"{self.key}={self.name}", self.fp8_block)
 
     def embedding(self) -> Tensor:
         return self._matrix("model.embed_tokens.weight")
@@ -119,20 +107,21 @@ class Source:
     def tied(self) -> bool:
         """As in transformers, a stored head counts even if the config says that it is tied."""
         return self.config.tie_word_embeddings and (
-            "lm_head.weight" not in self.files or torch.equal(self._matrix("lm_head.weight"), self.embedding())
+            "lm_head.weight" not in self.weights or torch.equal(self._matrix("lm_head.weight"), self.embedding())
         )
 
     def _matrix(self, name: str) -> Tensor:
-        return self.stored.tensor(name, (self.sizes.vocabulary, self.sizes.hidden))
+        return self.weights.tensor(name, (self.sizes.vocabulary, self.sizes.hidden))
 
     @cached_property
     def fingerprint(self) -> str:
         """Tells targets apart, fine-tunes of one model too, whatever their names, dtypes and sharding."""
         parts = "self_attn.q", "self_attn.v", "self_attn.o", "mlp.up", "mlp.down"
         names = [f"model.layers.{self.layers - 1}.{part}_proj.weight" for part in parts]
-        matrices = [self.embedding(), self.head(), *(self.stored.tensor(name) for name in names if name in self.files)]
+        last = [self.weights.tensor(name) for name in names if name in self.weights]
+        matrices = self.embedding(), self.head(), *last
         digest = hashlib.sha256(f"{self.layers} {self.sizes.vocabulary}".encode())
-        for tensor in (*(matrix[:16] for matrix in matrices), self.stored.tensor("model.norm.weight")):
+        for tensor in (*(matrix[:16] for matrix in matrices), self.weights.tensor("model.norm.weight")):
             digest.update(tensor.bfloat16().float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
@@ -147,36 +136,18 @@ class Source:
             "target.template": json.dumps(self.template, sort_keys=True),
         }
 
-    @cached_property
+    @property
     def files(self) -> dict[str, str]:
-        """The file that holds each tensor."""
-        if index := self._file("model.safetensors.index.json"):
-            return read_json(index)["weight_map"]
-        if (file := self._file("model.safetensors")) is None:
-            raise ForedraftError(f"{self.key}={self.name} has no weights in safetensors format")
-        with self.reading(), safe_open(file, "pt") as tensors:
-            return dict.fromkeys(tensors.keys(), file.name)
-
-    def _tensor(self, name: str) -> Tensor:
-        """Mapped from the file, so that only the rows in use take memory."""
-        if name not in self.files or (file := self._file(self.files[name])) is None:
-            raise ForedraftError(f"{self.key}={self.name} lacks the tensor {name}")
-        with self.reading(), safe_open(file, "pt") as tensors:
-            return tensors.get_tensor(name)
+        return self.weights.files
 
     def _file(self, name: str) -> Path | None:
-        if name not in self._found:  # each look asks the hub
-            with self.reading():
-                found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
-            self._found[name] = Path(found) if found else None
-        return self._found[name]
+        return self.weights.find(name)
 
 
-def _read_config(name: str) -> tuple[str, Any]:
+def _read_config(weights: Weights) -> tuple[str, Any]:
     """MiMo's own code, which is never run, is Qwen2 with an MTP module beside it."""
-    stated, _ = PreTrainedConfig.get_config_dict(name)
-    if stated.get("model_type") == "mimo":
-        kept = {key: value for key, value in stated.items() if key not in ("auto_map", "model_type")}
+    if weights.config.get("model_type") == "mimo":
+        kept = {key: value for key, value in weights.config.items() if key not in ("auto_map", "model_type")}
         return "mimo", AutoConfig.for_model("qwen2", **kept)
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(weights.name, trust_remote_code=False)
     return config.model_type, config

@@ -18,7 +18,7 @@ class Target(nn.Module):
         super().__init__()
         self.embedding, self.stack, self.head = embedding, stack, head
 
-    def forward(self, tokens: Tensor, context: Context, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+    def forward(self, tokens: Tensor, context: Context, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The normed last state, and the tapped states side by side, for tokens [batch, rows]."""
         tapped = []
         for index, state in enumerate(self.stack.states(self.embedding(tokens), context)):
@@ -48,12 +48,12 @@ def load_target(
     head = nn.Linear(sizes.hidden, sizes.vocabulary, bias=False, device="meta", dtype=dtype)
     head.weight = embedding.weight if source.tied else nn.Parameter(torch.empty_like(head.weight, device=device))
     target = Target(embedding, stack, head).requires_grad_(False).eval()
-    stacked = any(name.endswith("mlp.experts.down_proj") for name in source.files)
+    stacked = any(name.endswith("mlp.experts.down_proj") for name in source.weights)
     tensors = target_tensors(target, source.family, stacked)
     del tensors["model.embed_tokens.weight"]
-    if missing := tensors.keys() - source.files.keys():  # now, not after all the others have been read
-        raise ForedraftError(f"{source.stored.label} lacks the tensor {min(missing)}")
-    source.stored.fill(tensors)
+    if missing := tensors.keys() - source.weights.keys():  # now, not after all the others have been read
+        raise ForedraftError(f"{source.weights.label} lacks the tensor {min(missing)}")
+    source.weights.fill(tensors)
     return target
 
 

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import families
 import published
@@ -18,6 +19,7 @@ from test_export import assert_drafts_alike
 from foredraft import stages
 from foredraft.inference.engine import Engine
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models import weights
 from foredraft.models.checkpoint import Checkpoint, open_checkpoint
 from foredraft.models.errors import ForedraftError
 from foredraft.models.export import export_drafter
@@ -102,7 +104,10 @@ def test_a_hub_id_is_read_from_the_hubs_cache(source, tmp_path, monkeypatch):
     published.write(repository / "snapshots" / commit, config, tensors, "pytorch_model.bin", shards=2)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert torch.equal(open_checkpoint("someone/drafter").read().fc.weight, tensors["fc.weight"])
+    monkeypatch.setattr(weights, "cached_file", ask := Mock(wraps=weights.cached_file))
+    assert torch.equal(Checkpoint("someone/drafter").read().fc.weight, tensors["fc.weight"])
+    asked = [call.args for call in ask.call_args_list]
+    assert len(asked) == len(set(asked))  # online, each is a request
     with pytest.raises(ForedraftError, match="checkpoint=someone/other does not exist"):
         open_checkpoint("someone/other")
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from foredraft import stages
@@ -24,15 +25,17 @@ from foredraft.inference.profile import fit_profile
 from foredraft.inference.replay import record
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator import Speculator
-from foredraft.models import source, weights
+from foredraft.models import weights
 from foredraft.models.checkpoint import Checkpoint, open_checkpoint
 from foredraft.models.errors import ForedraftError
-from foredraft.models.native import LAYOUTS, fill_mtp, mtp_tensors
+from foredraft.models.export import export_drafter
+from foredraft.models.layouts import LAYOUTS
+from foredraft.models.layouts.mtp import NATIVE
 from foredraft.models.settings import DrafterSettings
 from foredraft.train.chains import Chains
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=NATIVE)
 def target(request, tmp_path_factory):
     return families.make_with_mtp(tmp_path_factory.mktemp(request.param), request.param)
 
@@ -41,10 +44,12 @@ def stored(target):
     return load_file(f"{target.name}/model.safetensors")
 
 
-def native(target, tensors):
-    drafter = tiny.make_drafter(target, kind="mtp", vocabulary=None, native=True)
-    fill_mtp(drafter, target.family, tensors, "init=it")
-    return drafter
+def native(target):
+    return Checkpoint(target.name).read().to(tiny.DEVICE)
+
+
+def mtp_tensors(drafter):
+    return LAYOUTS["mtp"].tensors(drafter, "vllm")
 
 
 def plain_mtp(target, tokens, state):
@@ -81,18 +86,11 @@ def run_cached(drafter, tokens, state):
 
 def test_the_module_equals_transformers_layer(target):
     tokens, state = torch.randint(32, (2, 20), device=tiny.DEVICE), torch.randn(2, 20, 32, device=tiny.DEVICE)
-    ours = run_cached(native(target, stored(target)), tokens, state)
+    ours = run_cached(native(target), tokens, state)
     torch.testing.assert_close(ours, plain_mtp(target, tokens, state), atol=1e-4, rtol=1e-4)
 
 
-def test_what_is_read_is_what_is_written(target):
-    tensors = stored(target)
-    written = mtp_tensors(native(target, tensors), target.family)
-    assert written.keys() == {name for name in tensors if ".layers.8." in name or "mtp_layers" in name}
-    assert all(torch.equal(tensor.cpu(), tensors[name]) for name, tensor in written.items())
-
-
-def test_a_missing_extra_or_misshapen_tensor_is_named(target):
+def test_a_missing_extra_or_misshapen_tensor_is_named(target, tmp_path):
     tensors = stored(target)
     name = max(name for name in tensors if "up_proj" in name and (".8." in name or "mtp" in name))
     faults = {
@@ -100,20 +98,22 @@ def test_a_missing_extra_or_misshapen_tensor_is_named(target):
         f"unknown tensor {name}_scale_inv": tensors | {f"{name}_scale_inv": torch.ones(1)},
         f"{name} of shape": tensors | {name: tensors[name][:1]},
     }
+    shutil.copy(f"{target.name}/config.json", tmp_path)
     for message, faulty in faults.items():
-        with pytest.raises(ForedraftError, match=f"init=it .*{message}"):
-            native(target, faulty)
+        save_file({key: tensor.clone() for key, tensor in faulty.items()}, tmp_path / "model.safetensors")
+        with pytest.raises(ForedraftError, match=f"init={tmp_path} .*{message}"):
+            Checkpoint(str(tmp_path), target.name, "init")
 
 
 def test_a_module_in_block_fp8_is_widened(tmp_path):
     families.make_with_mtp(tmp_path, "glm4_moe")
     target, meant = families.quantise(tmp_path)
-    written = mtp_tensors(native(target, stored(target)), target.family)
+    written = mtp_tensors(native(target))
     assert all(torch.equal(tensor.cpu(), meant[name]) for name, tensor in written.items())
 
 
 def test_training_runs_the_module_as_decoding_does(target):
-    drafter, state = native(target, stored(target)), torch.randn(11, 32, device=tiny.DEVICE)
+    drafter, state = native(target), torch.randn(11, 32, device=tiny.DEVICE)
     rows = pack([Sample([2, 5, 6, 7], list(range(8, 16)))], [(state, state)])
     inputs = rows.tokens[None], rows.taps[None]
     trained = drafter(*inputs, Chains(rows, 1)).hidden
@@ -122,7 +122,6 @@ def test_training_runs_the_module_as_decoding_does(target):
 
 def test_the_module_drafts_for_its_target_which_is_not_read_for_it(target, monkeypatch):
     verifier, batch, read = tiny.verifier_for(target), tiny.requests(2, longest=12), []
-    monkeypatch.setattr(source, "safe_open", partial(Noting, read))
     monkeypatch.setattr(weights, "safe_open", partial(Noting, read))
     drafter = load_drafter(open_checkpoint(target.name), "float32", tiny.DEVICE, compile=False)
     assert read and not [name for name in read if re.match(r"model\.layers\.[0-6]\.", name)]
@@ -153,7 +152,7 @@ class Noting:
 def test_a_module_in_bfloat16_keeps_its_routers_bias(tmp_path):
     target = families.make_with_mtp(tmp_path, "glm4_moe")
     name, drafter = "model.layers.8.mlp.gate.e_score_correction_bias", open_checkpoint(target.name)
-    loaded = mtp_tensors(drafter.load(torch.bfloat16, tiny.DEVICE), target.family)
+    loaded = mtp_tensors(drafter.load(torch.bfloat16, tiny.DEVICE))
     assert torch.equal(loaded[name].cpu(), stored(target)[name])
 
 
@@ -175,6 +174,15 @@ def test_adapting_starts_at_the_source_and_moves_all_that_learns(target, prompts
     still = {name for name, tensor in start.stored().items() if torch.equal(tensor.cpu(), last[f"drafter/{name}"])}
     assert {name.rpartition(".")[2] for name in still} <= {"vocabulary", "e_score_correction_bias"}
     assert Checkpoint(str(tmp_path / "drafter")).read().settings == start.settings
+
+
+def test_adapting_for_sglang_gives_a_module_that_goes_there(prompts, tmp_path):
+    target = families.make_with_mtp(tmp_path / "target", "glm4_moe")
+    config = replace(tiny.config(target, tmp_path, prompts, steps=1), init=target.name, drafter=DrafterSettings())
+    config.format, config.data.max_new_tokens = "sglang", 8
+    before, after = Checkpoint(target.name), Checkpoint(str(stages.train(config)))
+    assert after.settings == replace(before.settings, norm_output=True, blank_first=False) != before.settings
+    assert "sglang.launch_server" in export_drafter(after, "sglang", tmp_path / "export")
 
 
 def test_an_expert_without_rows_stays_as_it_is(prompts, tmp_path):

@@ -96,13 +96,13 @@ def test_loading_never_holds_the_target_on_the_host(tmp_path, monkeypatch):
         [],
     )
 
-    def read(name, stored=source._tensor):
-        tensor = stored(name)
+    def read(*arguments, stored=source.weights.tensor, **options):
+        tensor = stored(*arguments, **options)
         tensor.sum()
         resident.append(process.memory_info().rss)
         return tensor
 
-    monkeypatch.setattr(source, "_tensor", read)
+    monkeypatch.setattr(source.weights, "tensor", read)
     monkeypatch.setattr(sharding, "free_memory", lambda _: 1e12)
     return_freed_memory()
     before = process.memory_info().rss

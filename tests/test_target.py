@@ -130,6 +130,23 @@ def test_a_pickled_target_is_not_opened(tmp_path):
         tiny.verifier_for(source)
 
 
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("config.json", "[]"),
+        ("generation_config.json", "[]"),
+        ("model.safetensors.index.json", "{}"),
+        ("model.safetensors.index.json", '{"weight_map": {"lm_head.weight": "../model.safetensors"}}'),
+    ],
+)
+def test_a_targets_broken_file_is_named(source, tmp_path, file, text):
+    shutil.copy(f"{source.name}/config.json", tmp_path)
+    (tmp_path / file).write_text(text)
+    with pytest.raises(ForedraftError, match=file):
+        opened = Source(str(tmp_path))
+        assert opened.stop_tokens and opened.fingerprint
+
+
 def test_sharding_and_dtype_leave_the_fingerprint_alone(tmp_path, source):
     tiny.reference(source).bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
     assert Source(str(tmp_path)).fingerprint == source.fingerprint
@@ -207,14 +224,14 @@ def test_a_cast_leaves_the_routers_bias_exact(tmp_path):
     name = "model.layers.7.mlp.gate.e_score_correction_bias"
     for loaded in torch.bfloat16, torch.float32:
         target = load_target(source, loaded, tiny.DEVICE).bfloat16()
-        assert torch.equal(target_tensors(target, source.family)[name].cpu(), source.stored.tensor(name))
+        assert torch.equal(target_tensors(target, source.family)[name].cpu(), source.weights.tensor(name))
 
 
 def test_experts_may_be_stored_stacked(tmp_path):
     source, tokens = tiny.make_target(tmp_path / "apart", "mixtral", num_local_experts=4), list(range(32))
     tiny.reference(source).save_pretrained(tmp_path / "stacked", save_original_format=False)
     stacked = Source(str(tmp_path / "stacked"))
-    assert "model.layers.0.mlp.experts.gate_up_proj" in stacked.files
+    assert "model.layers.0.mlp.experts.gate_up_proj" in stacked.weights
     assert torch.equal(logits_of(stacked, tokens), logits_of(source, tokens))
 
 

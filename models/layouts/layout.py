@@ -47,8 +47,7 @@ class Layout:
         raise NotImplementedError
 
     def fill(self, drafter: Any, found: Found, weights: Weights) -> None:
-        for name, view in self.tensors(drafter, found.format).items():
-            view.copy_(weights[name])
+        weights.fill(self.tensors(drafter, found.format))
 
     def extras(self, drafter: Any, format: str, origin: Weights) -> dict[str, Tensor]:
         """What else the runtime wants in the file. `origin` is where the drafter was read from."""

@@ -8,7 +8,6 @@ from torch import Tensor
 from foredraft.models.drafters.medusa import Medusa, MedusaSettings
 from foredraft.models.layouts.layout import Found, Layout, check_target
 from foredraft.models.source import Source
-from foredraft.models.stored import Stored
 from foredraft.models.weights import Weights
 
 HEAD = "lm_heads.0.weight"
@@ -23,7 +22,7 @@ class MedusaLayout(Layout):
     def read(self, weights: Weights, target: Source) -> Found:
         config = weights.config
         check_target(weights, target, vocabulary=config["vocab_size"], hidden=config["hidden_size"])
-        Stored(weights.__getitem__, weights.label, None).tensor(HEAD, (config["vocab_size"], config["hidden_size"]))
+        weights.tensor(HEAD, (config["vocab_size"], config["hidden_size"]))
         vocabulary = weights["token_map"].clone() if "token_map" in weights else torch.arange(config["vocab_size"])
         settings = MedusaSettings(
             layers=config["num_hidden_layers"], vocabulary=len(vocabulary), heads=config["num_heads"], bonus=False

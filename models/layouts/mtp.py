@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foredraft.models import native
 from foredraft.models.drafters.mtp import Mtp
 from foredraft.models.errors import ForedraftError
 from foredraft.models.layouts.layout import Found, Layout, check_target, layer_config
+from foredraft.models.names import block_tensors, under
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 from foredraft.models.weights import Weights
 
+NATIVE = ("deepseek_v3", "glm4_moe", "mimo")
 MIMO = "MiMoForCausalLM"
+# The norms of embedding and state, the join, and the last norm.
+DEEPSEEK_NAMES = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+MIMO_NAMES = ("token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm")
 COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the target's tensors, which stand in for them
 
 
@@ -22,44 +26,50 @@ class MtpLayout(Layout):
     formats = ("vllm", "vllm-ascend", "sglang")
 
     def recognises(self, config: dict[str, Any]) -> bool:
-        known = config.get("model_type") in list(native.LAYOUTS) or config.get("architectures") == [MIMO]
+        known = config.get("model_type") in NATIVE or config.get("architectures") == [MIMO]
         return known and bool(config.get("num_nextn_predict_layers") or config.get("num_mtp_layers"))
 
     def named_target(self, weights: Weights) -> str:
         return weights.name
 
     def read(self, weights: Weights, target: Source) -> Found:
-        config, family = weights.config, _family(target)
+        config = weights.config
         check_target(weights, target, vocabulary=config["vocab_size"], hidden=config["hidden_size"])
-        names = {name for name in native.mtp_names(weights, family, target) if not name.endswith("_scale_inv")}
+        skipped = (*COPIES, "_scale_inv") if weights.fp8_block else COPIES
+        names = {name for name in weights if name.startswith(f"{_prefix(target)}.") and not name.endswith(skipped)}
         if not names:
             raise ForedraftError(f"{weights.label} holds no MTP weights for target.name={target.name}")
         biases = {name for name in names if name.endswith("_proj.bias")}
-        own = target.family in native.LAYOUTS or any(weights[name].any() for name in biases)
+        own = target.family in NATIVE or any(weights[name].any() for name in biases)
         # The weights do not say how they are run. Our exports do, and otherwise vLLM's way counts.
-        run = _conventions(family, config.get("foredraft", {}).get("format"))
+        run = _conventions(_family(target), config.get("foredraft", {}).get("format"))
         settings = DrafterSettings(kind="mtp", layers=1, vocabulary=None, native=own, **run)
-        names = {name for name in names if not name.endswith(COPIES)} - (set() if own else biases)
-        return Found(settings, torch.arange(target.sizes.vocabulary), "vllm", names)
+        return Found(settings, torch.arange(target.sizes.vocabulary), "vllm", names if own else names - biases)
 
     def tensors(self, drafter: Mtp, format: str) -> dict[str, Tensor]:
-        tensors = native.mtp_tensors(drafter, _family(drafter.source))
-        return {name: tensor for name, tensor in tensors.items() if not name.endswith(COPIES)}
+        """MiMo's join takes the state first, and ours the embedding: `fill` and `extras` swap its halves."""
+        (block,) = drafter.stack.blocks
+        names = MIMO_NAMES if _family(drafter.source) == "mimo" else DEEPSEEK_NAMES
+        modules = drafter.embedding_norm, drafter.state_norm, drafter.join, drafter.stack.norm
+        own = {f"{name}.weight": module.state_dict()["weight"] for name, module in zip(names, modules, strict=True)}
+        return under(_prefix(drafter.source), own | block_tensors(block))
 
     def fill(self, drafter: Mtp, found: Found, weights: Weights) -> None:
-        scaled = weights.only({*found.names, *(f"{name}_scale_inv" for name in found.names)})
-        native.fill_mtp(drafter, _family(drafter.source), scaled, weights.label)
+        super().fill(drafter, found, weights)
+        if _family(drafter.source) == "mimo":
+            drafter.join.weight.data = _swapped_join(drafter)
 
     def extras(self, drafter: Mtp, format: str, origin: Weights) -> dict[str, Tensor]:
-        target, family = drafter.source, _family(drafter.source)
-        tensors = native.mtp_tensors(drafter, family)
-        if family != "mimo":
-            return {name: copy for name, copy in tensors.items() if name.endswith(COPIES)}
+        target, tensors = drafter.source, self.tensors(drafter, format)
+        if _family(target) != "mimo":
+            return under(_prefix(target), dict(zip(COPIES, (target.embedding(), target.head()), strict=True)))
         projections = [name for name in tensors if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))]
         zeros = {name.replace(".weight", ".bias"): tensors[name].new_zeros(len(tensors[name])) for name in projections}
-        # vllm-ascend uses this copy of the head, and a pipeline-parallel vLLM that of the embedding.
-        shared = {"model.embed_tokens.weight": target.embedding(), "lm_head.weight": target.head()}
-        return {name: bias for name, bias in zeros.items() if name not in tensors} | shared
+        return {name: bias for name, bias in zeros.items() if name not in tensors} | {
+            f"{_prefix(target)}.input_proj.weight": _swapped_join(drafter),
+            "model.embed_tokens.weight": target.embedding(),  # a pipeline-parallel vLLM uses this copy,
+            "lm_head.weight": target.head(),  # and vllm-ascend this one
+        }
 
     def config(self, drafter: Mtp, format: str, k: int) -> dict[str, Any]:
         target = drafter.source
@@ -67,7 +77,7 @@ class MtpLayout(Layout):
             config = layer_config(target.sizes, dict(target.config.rope_parameters), target.layers, target)
             config |= {"architectures": [MIMO], "model_type": "qwen2"}
         else:  # as it is spelled there, but without the code that it points to
-            config = {key: value for key, value in Weights(target.name).config.items() if key != "auto_map"}
+            config = {key: value for key, value in target.weights.config.items() if key != "auto_map"}
         return config | {"num_nextn_predict_layers": 1}
 
     def needs(self, settings: DrafterSettings, target: Source, format: str) -> Iterator[tuple[str, Any]]:
@@ -88,7 +98,15 @@ class MtpLayout(Layout):
 
 
 def _family(target: Source) -> str:
-    return target.family if target.family in native.LAYOUTS else "mimo"
+    return target.family if target.family in NATIVE else "mimo"
+
+
+def _prefix(target: Source) -> str:
+    return "model.mtp_layers.0" if _family(target) == "mimo" else f"model.layers.{target.layers}"
+
+
+def _swapped_join(drafter: Mtp) -> Tensor:
+    return drafter.join.weight.detach().roll(drafter.join.out_features, dims=1)
 
 
 def _conventions(family: str, format: str | None) -> dict[str, Any]:
