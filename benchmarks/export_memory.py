@@ -6,7 +6,6 @@ Weights are zeros in sparse files, and the target's file has no layers, so nothi
 A peak is the resident set, mapped pages of files included, less that of the process before it began.
 """
 
-import json
 import resource
 import shutil
 import tempfile
@@ -21,13 +20,12 @@ from transformers import LlamaConfig
 
 from foredraft.models.checkpoint import Checkpoint, describe_target
 from foredraft.models.drafter import drafter_class, drafter_settings
-from foredraft.models.export import export_drafter
+from foredraft.models.export import export_drafter, safetensors_header
 from foredraft.models.files import write_json
 from foredraft.models.layouts import LAYOUTS
 from foredraft.models.source import Source
 
 VOCABULARY, HIDDEN = 128256, 8192
-TYPES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int64: "I64"}
 # The drafter, the format that it is stored in (None is ours), and the format that it goes to.
 CASES = [("eagle3", "vllm", "sglang"), ("eagle3", None, "vllm"), ("eagle3", None, "speculators"), ("mtp", None, "vllm")]
 CASES += [("medusa", None, "vllm")]
@@ -35,15 +33,9 @@ CASES += [("medusa", None, "vllm")]
 
 def write_sparse(folder: Path, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
     """Only integers are written out."""
-    header, end = {}, 0
-    for name, tensor in tensors.items():
-        span = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": TYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
     write_json(folder / "config.json", config)
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(safetensors_header(tensors))
         for tensor in tensors.values():
             file.seek(tensor.nbytes, 1) if tensor.is_floating_point() else file.write(tensor.numpy().tobytes())
         file.truncate()

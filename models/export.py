@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.models.checkpoint import Checkpoint, describe_target
@@ -40,8 +40,8 @@ def export_drafter(checkpoint: Checkpoint, format: str | None, out: Path) -> str
         write_json(partial / "config.json", layout.config(drafter, format, k) | {"foredraft": made})
         (partial / "README.md").write_text(_card(checkpoint, format, command), encoding="utf-8")
         tensors = layout.tensors(drafter, format) | layout.extras(drafter, format, checkpoint.weights)
+        del drafter  # one drafter in memory at a time
         _save(tensors, checkpoint, partial / "model.safetensors")
-        del drafter, tensors  # one drafter in memory at a time
         _compare(partial, checkpoint, logits)
     return command
 
@@ -52,12 +52,30 @@ def _holds(out: Path, made: dict[str, Any]) -> bool:
 
 
 def _save(tensors: dict[str, Tensor], checkpoint: Checkpoint, path: Path) -> None:
+    """Empties `tensors` as it goes. `save_file` would hold a drafter and its target's embedding and head at once."""
+    kinds = {name: tensor.to("meta") for name, tensor in tensors.items()}
+    for name in kinds.keys() & checkpoint.weights.keys():  # an imported tensor goes back in the type that it came in
+        kinds[name] = kinds[name].to(checkpoint.weights[name].dtype)
+    kinds = dict(sorted(kinds.items(), key=lambda item: -item[1].itemsize))  # widest first, so that all are aligned
+    with path.open("wb") as file:
+        file.write(safetensors_header(kinds))
+        for name, kind in kinds.items():
+            for chunk in tensors.pop(name).split(1024):
+                if not chunk.isfinite().all():
+                    raise ForedraftError(f"{checkpoint.label} holds values that are not finite, in what becomes {name}")
+                file.write(chunk.to(kind.dtype).contiguous().view(torch.uint8).numpy().data)
+
+
+def safetensors_header(tensors: dict[str, Tensor]) -> bytes:
+    """What precedes the bytes of these tensors, in this order."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
     for name, tensor in tensors.items():
-        if tensor.is_floating_point() and not all(chunk.isfinite().all() for chunk in tensor.split(1024)):
-            raise ForedraftError(f"{checkpoint.label} holds values that are not finite, in what would be {name}")
-        # An imported tensor goes back in the type that it came in.
-        tensors[name] = tensor.to(checkpoint.weights[name].dtype if name in checkpoint.weights else tensor.dtype)
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+        spelled = json.loads(safetensors.torch.save({name: torch.empty(0, dtype=tensor.dtype)})[8:])[name]["dtype"]
+        entries[name] = {"dtype": spelled, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.nbytes]}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _compare(folder: Path, checkpoint: Checkpoint, logits: Tensor) -> None:

@@ -188,6 +188,21 @@ def test_the_runtime_is_named_before_training(source, prompts, tmp_path):
     assert "use_eagle=True" in export_drafter(Checkpoint(str(stages.train(config))), "ssd", tmp_path / "eagle")
 
 
+def test_the_card_names_none_of_the_users_hosts(source, tmp_path):
+    recipe = {"seed": 41, "config": {"data": {"server": {"url": "http://answers.invalid"}}}}
+    export_drafter(saved(source, tmp_path, recipe=recipe), "vllm", tmp_path / "export")
+    assert '"seed": 41' in (tmp_path / "export" / "README.md").read_text()
+    assert not any(b"answers.invalid" in path.read_bytes() for path in (tmp_path / "export").iterdir())
+
+
+def test_weights_that_are_not_finite_are_not_exported(source, tmp_path):
+    drafter = tiny.make_drafter(source)
+    drafter.head.weight.data[-1, -1] = torch.inf
+    save_drafter(drafter, tmp_path / "drafter", {}, {})
+    with pytest.raises(ForedraftError, match=r"not finite, .* lm_head\.weight"):
+        export_drafter(Checkpoint(str(tmp_path / "drafter")), "vllm", tmp_path / "export")
+
+
 def test_an_export_overwrites_nothing(source, tmp_path):
     checkpoint, out = saved(source, tmp_path), tmp_path / "export"
     assert export_drafter(checkpoint, "vllm", out) == export_drafter(checkpoint, "vllm", out)
