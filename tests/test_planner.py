@@ -1,17 +1,20 @@
 """The planner: its formulas against played rounds, its sizes against real modules, and its refusals."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import asdict, replace
 from random import Random
 
+import families
 import pytest
 import tiny
 import torch
 import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from foredraft.inference.cache import Cache
 from foredraft.inference.calibration import Costs, Curves
 from foredraft.inference.engine import Engine
 from foredraft.inference.metrics import summarize
@@ -107,13 +110,22 @@ def test_built_in_sizes_match_their_names():
     assert shape_of("meta-llama/Llama-3.1-8B-Instruct", "").name == "Llama-3.1-8B"
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "mtp"])
-def test_a_drafters_shape_has_the_matrices_of_the_real_one(source, kind):
-    settings = drafter_settings(kind, layers=2, vocabulary=20)
-    drafter = drafter_class(kind)(settings, source, torch.arange(20))
-    shape = shape_of(source.name, "").drafter(settings)
-    real = sum(weight.numel() for name, weight in drafter.named_parameters() if weight.ndim > 1 and "embed" not in name)
-    assert shape.weights - shape.head == real and shape.taps == len(drafter.taps)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("mixtral", {"num_local_experts": 4}), ("deepseek_v3", families.DEEPSEEK)],
+    ids=["llama", "mixtral", "deepseek_v3"],
+)
+def test_a_drafters_shape_has_the_matrices_and_the_cache_of_the_real_one(tmp_path, family, changes):
+    source = tiny.make_target(tmp_path, family, **changes)
+    for values in {}, {"hidden": 24, "mlp": 40, "kv_heads": 1}, {"kind": "mtp"}, {"kind": "mtp", "native": True}:
+        settings = drafter_settings(**values, layers=2, vocabulary=20)
+        drafter = drafter_class(settings.kind)(settings, source, torch.arange(20))
+        shape, cache = shape_of(source.name, "").drafter(settings), Cache(drafter.stack)
+        matrices = {name: weight for name, weight in drafter.named_parameters() if weight.ndim > 1}
+        real = sum(weight.numel() for name, weight in matrices.items() if not re.search(r"embed|\.gate\.", name))
+        assert shape.weights - shape.head == real and shape.taps == len(drafter.taps)
+        cache.reserve(1, 1)
+        assert shape.cached == cache.kv[:, :, :, :, 0].numel()
 
 
 def test_a_pass_respects_both_roofs_and_pays_for_being_split():

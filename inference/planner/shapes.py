@@ -8,6 +8,8 @@ from foredraft.models.errors import require, require_choice
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 
+OWN_SIZES = ("hidden", "mlp", "heads", "kv_heads", "head_dim")  # that EAGLE-3 may set apart from its target's
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -23,7 +25,8 @@ class Shape:
     active: int = 1  # experts that a token goes through
     shared: int = 0  # the width of the experts that all tokens go through
     latent: int = 0  # a layer's attention weights, where keys and values are expanded from a latent vector
-    expanded: int = 0  # and the width of a head's keys then, which a drafter's layer caches
+    expanded: int = 0  # and the width of a head's keys then, which a native drafter's layer caches
+    plain: "Shape | None" = None  # the config's sizes as a Llama's, which a drafter's layer has unless it is native
     taps: int = 0  # a drafter's
     joining: int = 0  # the weights by which a drafter takes in a token beside a state
     reading: int = 0  # and those by which it reads its taps
@@ -56,17 +59,16 @@ class Shape:
         require_choice("drafter.kind", settings.kind, "eagle3", "medusa", "mtp")
         vocabulary = min(settings.vocabulary or self.vocabulary, self.vocabulary)
         name = f"{settings.kind}, {settings.layers} layer{'s' * (settings.layers > 1)}, {vocabulary} tokens"
-        mlp = self.mlp * self.active
-        dense = replace(self, name=name, layers=settings.layers, vocabulary=vocabulary, mlp=mlp, experts=1, active=1)
+        body = self if settings.native else self.plain or replace(self, mlp=self.mlp * self.active, experts=1, active=1)
+        body = replace(body, name=name, layers=settings.layers, vocabulary=vocabulary, taps=1, plain=None)
         if settings.kind == "medusa":
-            return replace(dense, layers=0, taps=1, reading=vars(settings)["heads"] * settings.layers * self.hidden**2)
+            return replace(body, layers=0, reading=vars(settings)["heads"] * settings.layers * self.hidden**2)
         if settings.kind == "mtp":
-            body = replace(self, name=name, layers=settings.layers, vocabulary=vocabulary) if settings.native else dense
-            if settings.native and self.latent:
-                body = replace(body, kv_heads=self.heads, head_dim=self.expanded)
-            return replace(body, taps=1, joining=2 * self.hidden**2)
-        taps, qkv = len(settings.taps or range(3)), (self.heads + 2 * self.kv_heads) * self.head_dim
-        return replace(dense, taps=taps, joining=self.hidden * qkv, reading=taps * self.hidden**2)
+            body = replace(body, kv_heads=self.heads, head_dim=self.expanded) if body.latent else body
+            return replace(body, joining=2 * self.hidden**2)
+        body = replace(body, **{size: own for size in OWN_SIZES if (own := vars(settings).get(size))})
+        taps, qkv = len(settings.taps or range(3)), (body.heads + 2 * body.kv_heads) * body.head_dim
+        return replace(body, taps=taps, joining=body.hidden * qkv, reading=taps * self.hidden * body.hidden)
 
 
 BUILT_IN = (
@@ -99,7 +101,8 @@ def shape_of(name: str, key: str) -> Shape:
     config, sizes = source.config, source.sizes
     widths = sizes.hidden, sizes.mlp, sizes.heads, sizes.kv_heads, sizes.head_dim, sizes.vocabulary
     require(min(source.layers, *widths) >= 1, key, name, "a model whose sizes are all at least 1")
-    shape, stated = Shape(name, source.layers, *widths), config.to_dict()
+    plain, stated = Shape(name, source.layers, *widths), config.to_dict()
+    shape = replace(plain, plain=plain)
     if experts := stated.get("n_routed_experts") or stated.get("num_local_experts") or stated.get("num_experts"):
         mlp = stated.get("moe_intermediate_size", sizes.mlp)
         shared = stated.get("shared_expert_intermediate_size") or mlp * stated.get("n_shared_experts", 0)
