@@ -101,14 +101,8 @@ class Engine:
             elif "ssd" in modes:
                 self._remote = self._start_remote()
             taken = self.placement.speculator if self._remote else None
-            self.verifier = load_verifier(
-                self.source,
-                self.settings.dtype,
-                self.placement.verifier,
-                self.target.compile,
-                self.target.devices,
-                taken,
-            )
+            dtype, home = self.settings.dtype, self.placement.verifier
+            self.verifier = load_verifier(self.source, dtype, home, self.target.compile, self.target.devices, taken)
             self.placement = replace(self.placement, shards=tuple(device for device, _ in self.verifier.cache.shards))
             if self._remote:
                 self._remote.connect(self.profile)

@@ -11,6 +11,7 @@ from foredraft.inference.messages import Answer, Round
 from foredraft.inference.settings import DecodeSettings
 
 RESAMPLES = 1000
+ENDING = 48  # the 8-grams at an answer's end by which a loop is known
 
 
 def tokens_per_round(answers: Iterable[Answer]) -> float | None:
@@ -108,11 +109,11 @@ def summarize(answers: Sequence[Answer], settings: DecodeSettings, baseline: Seq
     return figures
 
 
-def loops(tokens: Sequence[int], window: int = 48) -> bool:
+def loops(tokens: Sequence[int]) -> bool:
     """Whether an answer ends by repeating itself: over half of its last 8-grams occurred in it before."""
     grams = [tuple(tokens[at : at + 8]) for at in range(len(tokens) - 7)]
     first = {gram: at for at, gram in reversed(list(enumerate(grams)))}
-    return sum(first[gram] < at for at, gram in list(enumerate(grams))[-window:]) > window / 2
+    return sum(first[gram] < at for at, gram in list(enumerate(grams))[-ENDING:]) > ENDING / 2
 
 
 def _share(part: float, whole: float) -> float | None:

@@ -20,7 +20,7 @@ MOST_OF_ONE = 0.85  # of a device's free memory: weights that take more leave to
 
 
 def choose_devices(
-    weights: int, home: torch.device, named: Sequence[str] | None = None, taken: torch.device | None = None
+    weights: int, home: torch.device, named: Sequence[str] | None, taken: torch.device | None
 ) -> list[torch.device]:
     """Where this rank keeps a target of `weights` bytes. A machine's devices are dealt to its ranks in turn.
 

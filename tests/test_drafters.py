@@ -115,7 +115,7 @@ def test_a_trained_medusa_is_accepted_and_changes_no_answer(verifier, trained, m
     assert metrics.tokens_per_round(answers) > 1.1
 
 
-@pytest.mark.parametrize("setting", [{"heads": 0}, {"taps": [2]}, {"norm_output": False}], ids=str)
+@pytest.mark.parametrize("setting", [{"heads": 0}, {"taps": [2]}, {"norm_output": False}, {"native": True}], ids=str)
 def test_medusa_refuses_what_it_cannot_do(setting):
     with pytest.raises(ForedraftError, match=f"drafter.{next(iter(setting))}="):
         drafter_settings("medusa", **setting)

@@ -122,9 +122,8 @@ def make_scenario(plan: PlanSettings, models: Models, hardware: Hardware, batch:
     for devices in counts:
         scenario = Scenario(*models[:3], hardware, plan.prompt_tokens, plan.answer_tokens, devices)
         if scenario.fits("sd", batch) and scenario.fits("ssd", batch):
-            require(
-                (plan.fleet or most) >= devices, "plan.fleet", plan.fleet, f"at least the target's {devices} devices"
-            )
+            fleet = plan.fleet or most
+            require(fleet >= devices, "plan.fleet", fleet, f"at least the target's {devices} devices")
             return scenario
     memory = min(side.memory for side in (hardware.device, hardware.verifier, hardware.speculator))
     raise ForedraftError(

@@ -17,8 +17,8 @@ CLOSE = 0.95  # of the speed that a verifier has with a speculator of its own
 Row = dict[str, Any]
 
 
-def project(scenario: Scenario, decode: DecodeSettings, serve: ServeSettings, fleet: int | None = None) -> Row:
-    """`fleet` counts the devices in all: by default, as many as one link joins."""
+def project(scenario: Scenario, decode: DecodeSettings, serve: ServeSettings, fleet: int | None) -> Row:
+    """`fleet` counts the devices in all: None is as many as one link joins."""
     hardware, fleet = scenario.hardware, fleet or int(scenario.hardware.device.devices)
     auto = replace(decode, k="auto", budget="auto", fallback="auto")
     best = {mode: scenario.best(replace(auto, mode=mode)) for mode in MODES}

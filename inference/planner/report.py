@@ -160,10 +160,8 @@ def _frontier(figure: Figure, plan: Row) -> None:
         for row, point in zip(rows, points, strict=True):
             if mode != "shared":  # its points lie among the others
                 axes.annotate(row["batch_size"], point, (5, -9), textcoords="offset points", color=color, size=7.5)
-    axes.set(
-        xscale="log", yscale="log", xlabel="projected milliseconds a token, for one answer; labels are batch sizes"
-    )
-    axes.set(ylabel="projected tokens a second per device")
+    axes.set(xscale="log", xlabel="projected milliseconds a token, for one answer; labels are batch sizes")
+    axes.set(yscale="log", ylabel="projected tokens a second per device")
     for axis in axes.xaxis, axes.yaxis:
         axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))

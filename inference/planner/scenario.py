@@ -46,9 +46,8 @@ class Scenario:
     def needs(self, mode: str, batch: int, verifiers: int = 1) -> tuple[float, float]:
         """The bytes on each of the target's devices, and on the speculator's own."""
         tokens, itemsize = batch * (self.prompt + self.answer), self.hardware.device.itemsize
-        target = self.target.weights / self.devices + tokens * self.target.cached / min(
-            self.devices, self.target.kv_heads
-        )
+        cache = tokens * self.target.cached / min(self.devices, self.target.kv_heads)
+        target = self.target.weights / self.devices + cache
         drafter = 0 if mode == "ar" else self.drafter.weights + verifiers * tokens * self.drafter.cached
         apart = mode == "ssd" and not self.hardware.split
         return (target * itemsize, drafter * itemsize) if apart else ((target + drafter) * itemsize, 0)

@@ -9,7 +9,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from foredraft.inference.calibration import Costs, Expected
-from foredraft.inference.service.scheduler import GROW, SHRINK
+from foredraft.inference.service.scheduler import Cap
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
 
@@ -37,7 +37,7 @@ class Simulation:
     def __init__(self, costs: Costs, settings: DecodeSettings, serve: ServeSettings, handoff: float) -> None:
         """Half of the `handoff` is the speculator's: reading one message and answering it."""
         self.costs, self.settings, self.serve, self.message = costs, settings, serve, handoff / 2
-        self.random, self.level = Random(0), math.log2(serve.budget)
+        self.random, self.cap = Random(0), Cap(serve.budget)
         self.now = self.idle = 0.0
         self.waiting: dict[_Request, None] = {}
         self.unguessed: dict[_Request, None] = {}
@@ -79,8 +79,7 @@ class Simulation:
         self.owed[requests[0].verifier] = len(requests)
         for request in requests:
             if self.shrinking:
-                early = request in self.unguessed or request in self.members
-                self.level = min(max(self.level + (-SHRINK if early else GROW), 0), math.log2(self.serve.budget))
+                self.cap.note(early=request in self.unguessed or request in self.members)
             self.waiting[request] = None
         self._look_up(requests)
 
@@ -105,8 +104,7 @@ class Simulation:
             self._look_up(members)
 
     def _granted(self) -> int:
-        cap = 2 ** int(self.level) if self.level < math.log2(self.serve.budget) else self.serve.budget
-        return min(int(self.settings.budget), cap)
+        return min(int(self.settings.budget), self.cap.budget)
 
     def _guess(self, batch: list[_Request]) -> None:
         costs, k = self.costs, self.settings.depth

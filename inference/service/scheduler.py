@@ -15,10 +15,24 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculation import SpeculationCache
 from foredraft.models.drafter import Drafter
 
-# The cap on budgets halves for every 8 verdicts that come before their guesses are drafted, and doubles for every 32
-# that come after. So it settles where one in five is early.
-SHRINK, GROW = 1 / 8, 1 / 32
 READ_AT_ONCE = 2048  # tokens
+
+
+class Cap:
+    """The cap on budgets halves for every 8 verdicts that come before their guesses are drafted, and doubles for
+    every 32 that come after. So it settles where one in five is early."""
+
+    def __init__(self, most: int) -> None:
+        self.most, self.top = most, math.log2(most)
+        self.level = self.top
+
+    def note(self, early: bool) -> None:
+        self.level = min(max(self.level + (-1 / 8 if early else 1 / 32), 0), self.top)
+
+    @property
+    def budget(self) -> int:
+        """A power of two, so that few shapes occur."""
+        return 2 ** int(self.level) if self.level < self.top else self.most
 
 
 class Scheduler:
@@ -27,7 +41,7 @@ class Scheduler:
     def __init__(self, drafter: Drafter, settings: ServeSettings) -> None:
         self.settings, self.urgent, self.guessing = settings, Lane(drafter), Lane(drafter)
         self.crowded = False  # a verifier that is alone gets the rounds that a process of its own would give it
-        self.level = self.top = math.log2(settings.budget)
+        self._cap = Cap(settings.budget)
         # Queues, oldest first.
         self.waiting: dict[Track, Verdict] = {}
         self.fast: set[Track] = set()  # those that prefer an n-gram draft to waiting
@@ -47,8 +61,7 @@ class Scheduler:
 
     @property
     def cap(self) -> int:
-        """A power of two, so that few shapes occur."""
-        return 2 ** int(self.level) if self.shrinking and self.level < self.top else self.settings.budget
+        return self._cap.budget if self.shrinking else self.settings.budget
 
     @torch.inference_mode()
     def warm_up(self, settings: DecodeSettings) -> None:
@@ -63,8 +76,7 @@ class Scheduler:
     def ask(self, verdicts: dict[Track, Verdict], fast: bool) -> None:
         for track in verdicts:
             if self.shrinking and track.text.tokens:
-                early = track in self.unguessed or track in self.members
-                self.level = min(max(self.level + (-SHRINK if early else GROW), 0), self.top)
+                self._cap.note(early=track in self.unguessed or track in self.members)
         self.waiting |= verdicts
         if fast:
             self.fast.update(verdicts)

@@ -45,11 +45,8 @@ class Service:
     ) -> None:
         if checkpoint is None:
             raise ForedraftError("checkpoint is not set: name the drafter to serve")
-        self.settings, decode, target = (
-            settings or ServeSettings(),
-            decode or DecodeSettings(),
-            target or TargetSettings(),
-        )
+        self.settings = settings or ServeSettings()
+        decode, target = decode or DecodeSettings(), target or TargetSettings()
         self.device = pick_device(target.device, "target.device")
         if decode.speculator_device is not None:
             self.device = pick_device(decode.speculator_device, "decode.speculator_device")

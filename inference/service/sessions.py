@@ -73,9 +73,7 @@ class Sessions:
         taps = list(self.checkpoint.taps)
         if protocol.field(hello, "target", str) != self.target.fingerprint:
             raise Refused("mismatch", f"it drafts for another target, {self.target.name}")
-        if protocol.field(hello, "taps", list, NOTHING) is not None and taps != protocol.wholes(
-            hello["taps"], 2**31, "taps"
-        ):
+        if hello.get("taps") is not None and protocol.wholes(hello["taps"], 2**31, "taps") != taps:
             raise Refused("mismatch", f"its drafter reads other taps, {taps}")
         if protocol.field(hello, "drafter", str, NOTHING) not in (None, self.digest):
             raise Refused("mismatch", "it serves another drafter than that of checkpoint, or of the other replicas")
@@ -115,9 +113,8 @@ class Sessions:
         return verdicts
 
     def _join(self, session: Session) -> tuple[int, Track]:
-        return next(self._numbers), Track(
-            session.peer, session.settings, self.scheduler.urgent.empty_row(session.slots)
-        )
+        row = self.scheduler.urgent.empty_row(session.slots)
+        return next(self._numbers), Track(session.peer, session.settings, row)
 
     def close(self, peer: bytes) -> None:
         if session := self.open.pop(peer, None):
