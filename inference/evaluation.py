@@ -23,7 +23,7 @@ from foredraft.inference.results import read_results, write_results
 from foredraft.inference.settings import DecodeSettings, EvalSettings
 from foredraft.inference.timeline import handoff, timeline
 from foredraft.models.errors import ForedraftError, require
-from foredraft.models.hardware import running_on
+from foredraft.models.hardware import local_ranks, running_on
 from foredraft.models.ranks import Ranks
 from foredraft.models.settings import TargetSettings
 
@@ -151,7 +151,7 @@ class Evaluation:
                 able = ranks.first  # all ranks were given the same names
             elif "ssd" in self.settings.modes and decode.service is None:
                 devices = torch.accelerator.device_count()
-                pairs = max(1, min(ranks.local_count, devices // 2))
+                pairs = max(1, min(local_ranks(), devices // 2))
                 able = ranks.local_index < pairs
                 decode = replace(decode, speculator_device=f"{device.type}:{(pairs + ranks.local_index) % devices}")
         batches = len(self.prompts) // max(arm.batch_size for arm in self._arms())

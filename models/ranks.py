@@ -17,7 +17,7 @@ from accelerate import PartialState
 
 from foredraft.models.errors import ForedraftError
 from foredraft.models.files import sole_writer
-from foredraft.models.hardware import cores, local_ranks, make_current, running_on
+from foredraft.models.hardware import cores, make_current, running_on
 
 T = TypeVar("T")
 
@@ -41,7 +41,6 @@ class Ranks:
         self.count: int = state.num_processes
         self.first = self.index == 0
         self.local_index: int = state.local_process_index
-        self.local_count = local_ranks()
         self._hosts = _hosts() if self.count > 1 else None
 
     def gather(self, value: T) -> list[T]:
