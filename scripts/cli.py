@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,6 +39,7 @@ USAGE = "usage: foredraft COMMAND [key=value ...] [--help]\n\n" + "\n".join(
 )
 PATH_KEYS = {"out", "checkpoint", "init", "target.name", "data.path", "data.folder", "train.cache", "eval.path"}
 PATH_KEYS |= {"plan.hardware", "plan.results", "serve.keys", "serve.metrics_tls", "decode.service_keys"}
+FOLDER_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp"}
 
 
 def main() -> None:
@@ -46,7 +49,7 @@ def main() -> None:
         return
     if command not in COMMANDS:
         _fail(f"unknown command {command}: choose one of {', '.join(COMMANDS)}")
-    sys.argv = [f"foredraft {command}", *map(_as_typed, arguments)]
+    sys.argv = [f"foredraft {command}", *map(_as_typed, _keys_first(arguments))]
     with _one_line_errors(), slurm.submitting():
         app = _app(command, out_varies=any(each.startswith("out=") and "," in each for each in arguments))
         from foredraft.models.ranks import disband
@@ -100,6 +103,15 @@ def _app(command: str, out_varies: bool) -> Callable[[], Any]:
             getattr(commands, command)(config)
 
     return app
+
+
+def _keys_first(arguments: list[str]) -> list[str]:
+    """Hydra takes overrides only in one unbroken run, and users append them to a command that has a flag."""
+    keys, flags = list[str](), list[str]()
+    for before, argument in pairwise(["", *arguments]):
+        is_key = re.match(r"~\w|[^-].*=", argument) and before not in FOLDER_FLAGS
+        (keys if is_key else flags).append(argument)
+    return keys + flags
 
 
 def _as_typed(argument: str) -> str:

@@ -103,9 +103,9 @@ def test_a_prompt_arrives_as_typed(foredraft, monkeypatch, text):
 def test_hydra_flags_work(foredraft, monkeypatch, tmp_path):
     configs = []
     monkeypatch.setattr(commands, "train", configs.append)
-    (tmp_path / "mine/drafter").mkdir(parents=True)
-    (tmp_path / "mine/drafter/deep.yaml").write_text("layers: 3\n")
-    assert foredraft("train --multirun --config-dir mine out=o drafter=deep objective=ssd,sync")[0] == 0
+    (tmp_path / "mine=1/drafter").mkdir(parents=True)
+    (tmp_path / "mine=1/drafter/deep.yaml").write_text("layers: 3\n")
+    assert foredraft("train out=o --multirun drafter=deep --config-dir mine=1 objective=ssd,sync")[0] == 0
     assert [(c.out, c.objective.name, c.drafter.layers) for c in configs] == [("o/0", "ssd", 3), ("o/1", "sync", 3)]
     assert foredraft("train preset=qwen3-8b train.epochs=5")[0] == 0
     assert (configs[2].target.name, configs[2].drafter.vocabulary, configs[2].train.epochs) == (
