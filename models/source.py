@@ -7,7 +7,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -138,10 +137,8 @@ class Source:
 
     @property
     def files(self) -> dict[str, str]:
+        """The file that holds each tensor. A dry run answers this without fetching any."""
         return self.weights.files
-
-    def _file(self, name: str) -> Path | None:
-        return self.weights.find(name)
 
 
 def _read_config(weights: Weights) -> tuple[str, Any]:

@@ -43,9 +43,9 @@ class AssumeSettings:
 class Weightless(Source):
     """A target of which only the config is read. Its tensors are on the meta device."""
 
-    @cached_property
+    @property
     def files(self) -> dict[str, str]:
-        return super().files if self._file("model.safetensors.index.json") else {}
+        return super().files if self.weights.find("model.safetensors.index.json") else {}
 
     @cached_property
     def tied(self) -> bool:
