@@ -189,4 +189,4 @@ def _training(run: Checkpoint) -> dict[str, Any]:
     evaluated = read_json(results) if results.exists() else {}
     modes = evaluated["modes"] if evaluated.get("settings", {}).get("drafter") == run.digest else {}
     figures = {f"{mode}_speed": modes[mode]["tokens_per_second"] for mode in ("sd", "ssd") if mode in modes}
-    return figures | {key: trained[key] for key in ("step", "seconds") if key in trained}
+    return figures | {key: trained[key] for key in ("step", "seconds", "feed_seconds") if key in trained}

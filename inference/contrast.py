@@ -20,6 +20,7 @@ COLUMNS = table.COLUMNS | {
     "seeds": ("seeds", "{}"),
     "step": ("steps", "{:.0f}"),
     "seconds": ("trained, s", "{:.0f}"),
+    "feed_seconds": ("of it the target", "{:.0f}"),
     "sd": ("sd", "{:.3f}"),
     "ssd": ("ssd", "{:.3f}"),
     "sd_ratio": ("sd / baseline", "{:.3f}"),
@@ -118,7 +119,8 @@ def _tables(found: dict[str, Any]) -> dict[str, Table]:
         """An arm's own interval is mostly the spread of the prompts, which says nothing of how arms differ."""
         return [row | {"intervals": {k: v for k, v in row["intervals"].items() if "ratio" in k}} for row in rows]
 
-    labels, more = ("temperature", "k", "arm"), ("seeds", "step", "seconds", *FIGURES, "sd_speed", "ssd_speed")
+    labels = "temperature", "k", "arm"
+    more = "seeds", "step", "seconds", "feed_seconds", *FIGURES, "sd_speed", "ssd_speed"
     made = {"rows": make_table("Tokens a round", paired(found["rows"]), *labels, *more, columns=COLUMNS)}
     if found["without_loops"] and any(found["looping"].values()):
         steady = paired(found["without_loops"])

@@ -64,6 +64,7 @@ def test_compare_gives_the_live_engines_figures_and_measures_nothing_twice(runs,
     live = evaluate(replace(config, checkpoint=str(runs / "mtp-7/0/drafter"), decode=decode, eval=modes))["modes"]
     expected = live["sd"]["tokens_per_round"], live["ssd"]["tokens_per_round"], live["ssd"]["hit_rate"]
     assert (row["sd"], row["ssd"], row["hit_rate"]) == pytest.approx(expected)
+    assert 0 < row["feed_seconds"] < row["seconds"]
     assert "mtp-7" in (tmp_path / "comparison.html").read_text()
     monkeypatch.setattr(comparison, "Engine", None)
     assert study.compare(config) == found == json.loads((tmp_path / "comparison.json").read_text())

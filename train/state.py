@@ -18,6 +18,7 @@ from foredraft.train.strategies import Replicated
 class Progress:
     step: int = 0
     seconds: float = 0.0
+    feed_seconds: float = 0.0  # of those, making batches: the target's pass, which in a sweep only the first run pays
     best: float = 0.0  # validation's tokens a round
     skipped: int = 0
     skipped_in_a_row: int = 0

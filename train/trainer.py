@@ -88,7 +88,7 @@ class Trainer:
         mine, passes = groups[ranks.index :: ranks.count], []
         for group in mine:
             # Divided by the whole step's anchors, so their spread over passes and ranks is of no account.
-            sums = self.strategy.accumulate(self.feed.packed(group), ranks.count / anchors, last=group is mine[-1])
+            sums = self.strategy.accumulate(self._packed(group), ranks.count / anchors, last=group is mine[-1])
             passes.append(torch.stack(sums).detach())
         means = self.strategy.accelerator.reduce(torch.stack(passes).sum(0), "sum") / anchors
         if self.strategy.step():
@@ -103,6 +103,12 @@ class Trainer:
         figures |= {"tokens_per_second": anchors / seconds, "seconds": done.seconds, "skipped": done.skipped}
         self.tracker.log(done.step, figures)
         return figures
+
+    def _packed(self, group: list[int]) -> Any:
+        start = perf_counter()
+        packed = self.feed.packed(group)
+        self.progress.feed_seconds += perf_counter() - start
+        return packed
 
     def _skip(self) -> None:
         done = self.progress
