@@ -26,6 +26,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator import Speculator
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.drafter import drafter_class, drafter_settings
+from foredraft.models.drafters.eagle3 import Eagle3
 from foredraft.models.errors import ForedraftError
 from foredraft.train import objectives
 from foredraft.train.settings import ObjectiveSettings
@@ -146,3 +147,22 @@ def test_the_two_files_of_the_docs_make_a_drafter(source, prompts, tmp_path):
     rows = [json.loads(line) for line in (out / "generations.jsonl").read_text().splitlines()]
     texts = {mode: [row["token_ids"] for row in rows if row["mode"] == mode] for mode in ("ar", "sd", "ssd")}
     assert texts["ar"] == texts["sd"] == texts["ssd"] != []
+
+
+def test_a_parameter_outside_any_submodule_is_validated_in_bfloat16(source, prompts, tmp_path, monkeypatch):
+    build, read, seen = Eagle3.__init__, Eagle3.read, set()
+
+    def with_offset(drafter, *arguments):
+        build(drafter, *arguments)
+        drafter.offset = torch.nn.Parameter(torch.zeros(source.sizes.hidden))
+
+    def shifted(drafter, taps):
+        seen.add((drafter.offset.requires_grad, drafter.offset.dtype))
+        return read(drafter, taps) + drafter.offset
+
+    monkeypatch.setattr(Eagle3, "__init__", with_offset)
+    monkeypatch.setattr(Eagle3, "read", shifted)
+    config = tiny.config(source, tmp_path, prompts, steps=1)
+    config.train.dtype = "bfloat16"
+    stages.train(config)
+    assert seen == {(True, torch.float32), (False, torch.bfloat16)}

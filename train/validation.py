@@ -26,11 +26,9 @@ class Validation:
             self.recordings.append(Recording(prompt, answer, taps.cpu(), answer_seed(data_seed, prompt)))
 
     def run(self, drafter: TrainableDrafter, dtype: torch.dtype) -> tuple[dict[str, Any], Profile]:
+        """The drafter's embedding, which is not copied, must be in `dtype` already."""
         shared = {id(part): part for part in (drafter.source, drafter.embedding)}
-        frozen = copy.deepcopy(drafter, shared).requires_grad_(False)
-        for module in frozen.children():
-            if module is not frozen.embedding:
-                module.to(dtype)
+        frozen = copy.deepcopy(drafter, shared).requires_grad_(False).to(dtype)
         speed_up(frozen, compile=False)
         profile, answers = fit_profile(frozen, self.recordings, self.settings)
         return {"tokens_per_round": tokens_per_round(answers), "hit_rate": hit_rate(answers)}, profile
