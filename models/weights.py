@@ -3,20 +3,19 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
 from foredraft.models.errors import ForedraftError, first_line
 from foredraft.models.experts import FP8, blocks_of, dequantise
-from foredraft.models.files import read_json
+from foredraft.models.files import open_tensors, read_json
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 
@@ -123,17 +122,11 @@ class Weights(Mapping[str, Tensor]):
             raise ForedraftError(f"{self.label} lacks the file {name}")
         return path
 
-    @contextmanager
-    def _open(self, name: str) -> Iterator[Any]:
+    def _open(self, name: str) -> AbstractContextManager[Any]:
         path = self._path(name)
-        try:
-            if path.suffix == ".safetensors" or PICKLE not in self._spellings:
-                with safe_open(path, "pt") as file:
-                    yield file
-            else:
-                yield _unpickle(path)
-        except (OSError, SafetensorError) as error:
-            raise ForedraftError(f"{path} cannot be read: {first_line(error)}") from error
+        if path.suffix == ".safetensors" or PICKLE not in self._spellings:
+            return open_tensors(path, "pt")
+        return nullcontext(_unpickle(path))
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
@@ -141,6 +134,8 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
     except UnpicklingError:
         tensors = None
+    except OSError as error:
+        raise ForedraftError(f"{path} cannot be read: {first_line(error)}") from error
     except RuntimeError as error:
         raise ForedraftError(f"{path} cannot be read: it is cut off, or not written by torch.save") from error
     if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):

@@ -25,7 +25,7 @@ from foredraft.inference.profile import fit_profile
 from foredraft.inference.replay import record
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator import Speculator
-from foredraft.models import weights
+from foredraft.models import files
 from foredraft.models.checkpoint import Checkpoint, open_checkpoint
 from foredraft.models.errors import ForedraftError
 from foredraft.models.export import export_drafter
@@ -122,7 +122,7 @@ def test_training_runs_the_module_as_decoding_does(target):
 
 def test_the_module_drafts_for_its_target_which_is_not_read_for_it(target, monkeypatch):
     verifier, batch, read = tiny.verifier_for(target), tiny.requests(2, longest=12), []
-    monkeypatch.setattr(weights, "safe_open", partial(Noting, read))
+    monkeypatch.setattr(files, "safe_open", partial(Noting, read))
     drafter = load_drafter(open_checkpoint(target.name), "float32", tiny.DEVICE, compile=False)
     assert read and not [name for name in read if re.match(r"model\.layers\.[0-6]\.", name)]
     drafter.profile = tiny.PROFILE
