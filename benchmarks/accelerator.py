@@ -38,7 +38,7 @@ def write_models(folder: Path, sizes: dict[str, int]) -> None:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "target")
     source = Source(str(folder / "target"))
     drafter = drafter_class("eagle3")(DrafterSettings(), source, torch.arange(min(32000, config.vocab_size)))
-    drafter.profile = Profile(temperature=1.0, acceptance=0.7, miss=0.6, power=0.7, lookup_acceptance=0.2)
+    drafter.profile = Profile(acceptance=0.7, miss=0.6, power=0.7, lookup_acceptance=0.2)
     save_drafter(drafter, folder / "drafter", {}, {})
 
 

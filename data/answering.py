@@ -4,11 +4,10 @@ import hashlib
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from time import perf_counter
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -16,33 +15,30 @@ from tqdm import tqdm
 from foredraft.data.completing import Completes, LocalTarget
 from foredraft.data.corpus import FORMAT_VERSION, Corpus, Sample, prompt_hash, shard_path, write_shard
 from foredraft.data.mixing import Mix, Turn, encode_turns
-from foredraft.data.own_prompts import QUESTIONS, VARIED, kind_of, write_prompts
+from foredraft.data.own_prompts import QUESTIONS, VARIED, Kind, kind_of, write_prompts
+from foredraft.data.progress import DataProgress
 from foredraft.data.reading import counted
 from foredraft.data.server import Server
 from foredraft.data.settings import DataSettings
+from foredraft.data.states import StateWriter
 from foredraft.inference.engine import make_request
 from foredraft.inference.messages import request_seed
-from foredraft.inference.progress import progress
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
 from foredraft.models.chat import encode_prompt
 from foredraft.models.errors import ForedraftError
-from foredraft.models.files import read_json, write_json
+from foredraft.models.files import read_stamp, write_json
 from foredraft.models.hardware import first_rank
 from foredraft.models.source import Source
 
 log = logging.getLogger(__name__)
 
 BY_TOKENS = "data.path (prompts)"
+CHARACTERS_A_TOKEN = 4  # only for the time left
 
 
 def answer_seed(seed: int, prompt: list[int]) -> int:
     return request_seed(seed, prompt_hash(prompt))
-
-
-def _stamped(folder: Path) -> dict[str, Any]:
-    path = folder / "settings.json"
-    return read_json(path) if path.exists() and any(folder.glob("shard-*")) else {}
 
 
 class _Begun(NamedTuple):
@@ -59,14 +55,17 @@ class DataPlan:
     settings: DataSettings
     seed: int
     folder: Path  # where the answers go, and may be already
+    taps: tuple[int, ...] = ()  # the states that training will need, to be kept while the target answers
 
     def __post_init__(self) -> None:
         self.mix, self.dropped = Mix(self.source, self.settings), Counter[str]()
         # The first release knew a file by its tokens, and its own prompts were all questions. Its folders stay so.
-        self.by_tokens = BY_TOKENS in _stamped(self.folder)
+        self.by_tokens = BY_TOKENS in read_stamp(self.folder)
         self.given, digest = 0, hashlib.sha256()
+        self.characters = Counter[int]()  # of the given prompts, by shard
         texts = self.mix.texts(self.dropped)
         for text in tqdm(texts, "checking", unit="prompt", delay=5, mininterval=5, disable=not first_rank()):
+            self.characters[self.given // self.settings.batch_size] += len(text.prompt)
             self.given += 1
             known_as = encode_turns(self.source, [text])[0].prompt if self.by_tokens and text.answer is None else text
             digest.update(repr(known_as).encode())
@@ -96,50 +95,74 @@ class DataPlan:
         if not missing:
             return
         total, left = (sum(len(self._numbers(shard)) for shard in shards) for shards in (mine, missing))
-        target = self._target(load)
+        verifier, writer = load() if self.settings.local else None, self._state_writer()
         given, begun = self.mix.texts(Counter()), deque[_Begun]()
-        self._tokens, self._start = 0, perf_counter()
-        with closing(target) if target else nullcontext(), progress("data", total, "prompt", total - left) as bar:
+        with ExitStack() as cleanup:
+            costs = {shard: self._cost(shard) for shard in mine}
+            progress = cleanup.enter_context(closing(DataProgress(costs, missing, total, total - left)))
+            if target := self._target(verifier, progress):
+                cleanup.callback(target.close)
             for shard in range(max(missing) + 1):
                 texts = list(islice(given, self.settings.batch_size))
                 if shard in missing:
-                    begun.append(self._begin(shard, encode_turns(self.source, texts), target))
+                    begun.append(self._begin(shard, encode_turns(self.source, texts), target, writer))
                 if len(begun) > (target.ahead if target else 0):
-                    self._write(begun.popleft(), bar)
+                    self._write(begun.popleft(), progress, writer)
             while begun:
-                self._write(begun.popleft(), bar)
+                self._write(begun.popleft(), progress, writer)
 
-    def _target(self, load: Callable[[], Verifier]) -> Completes | None:
-        if self.settings.local:
-            return LocalTarget(load(), self.settings.batch_size)
+    def _target(self, verifier: Verifier | None, progress: DataProgress) -> Completes | None:
+        if verifier:
+            return LocalTarget(verifier, self.settings.batch_size, progress.advance)
         return Server(self.source, self.settings.server) if "target" in self.settings.answerers else None
+
+    def _state_writer(self) -> StateWriter | None:
+        """Each shard has an equal part of the room, so what is kept depends neither on ranks nor on interruptions."""
+        room = self.settings.states_gb
+        if not (self.settings.local and self.taps and room):
+            return None
+        log.info("Keeping up to data.states_gb=%g of the target's states on disk, for training", room)
+        return StateWriter(self.folder, self.taps, self.source.sizes.hidden, room * 1e9 / self.shards)
+
+    def _cost(self, shard: int) -> float:
+        """About how many tokens the target reads and writes for a shard."""
+        prompts = self.characters[shard] / CHARACTERS_A_TOKEN + sum(kind.cost for kind in self._kinds(shard).values())
+        return prompts + len(self._numbers(shard)) * self.settings.max_new_tokens
+
+    def _kinds(self, shard: int) -> dict[int, Kind]:
+        """Of the shard's prompts that the target writes itself, by their numbers."""
+        own = [number - self.given for number in self._numbers(shard) if number >= self.given]
+        return {
+            number: kind_of(number, self.mix.own_prompts, QUESTIONS if self.by_tokens else VARIED) for number in own
+        }
 
     def _numbers(self, shard: int) -> range:
         return range(self.count)[shard * self.settings.batch_size :][: self.settings.batch_size]
 
-    def _begin(self, shard: int, turns: list[Turn], target: Completes | None) -> _Begun:
-        own, dropped = [number - self.given for number in self._numbers(shard) if number >= self.given], Counter[str]()
-        if len(turns) + len(own) != len(self._numbers(shard)):
+    def _begin(self, shard: int, turns: list[Turn], target: Completes | None, writer: StateWriter | None) -> _Begun:
+        kinds, dropped = self._kinds(shard), Counter[str]()
+        if len(turns) + len(kinds) != len(self._numbers(shard)):
             raise ForedraftError(f"{self._origin()} changed while it was being answered")
         kept = [(turn, turn.answer) for turn in turns if turn.answer is not None]
         if target is None:
             return _Begun(shard, iter(kept), dropped)
-        kinds = {n: kind_of(n, self.mix.own_prompts, QUESTIONS if self.by_tokens else VARIED) for n in own}
         asked = [turn for turn in turns if turn.answer is None]
         asked += [Turn(p, None, prompt_hash(p)) for p in write_prompts(self.source, target, kinds, self.seed, dropped)]
         limit = self.settings.max_new_tokens
         requests = [make_request(self.source, p, limit, answer_seed(self.seed, p), "a prompt") for p, _, _ in asked]
-        answers = target.complete(requests, DecodeSettings(mode="ar", temperature=self.settings.temperature))
+        sampling = DecodeSettings(mode="ar", temperature=self.settings.temperature)
+        if isinstance(target, LocalTarget):
+            answers = target.complete(requests, sampling, writer)
+        else:
+            answers = target.complete(requests, sampling)
         return _Begun(shard, chain(kept, ((asked[index], tokens) for index, tokens in answers)), dropped)
 
-    def _write(self, begun: _Begun, bar: tqdm) -> None:
+    def _write(self, begun: _Begun, progress: DataProgress, writer: StateWriter | None) -> None:
         samples, conversations, cut = [], [], Counter[str]()
-        bar.update(begun.dropped.total())
-        for turn, whole in begun.answered:
+        progress.answered += begun.dropped.total()
+        for count, (turn, whole) in enumerate(begun.answered, start=1):
             answer = whole[: min(self.settings.max_new_tokens, self.source.context - len(turn.prompt))]
-            self._tokens += len(answer)
-            bar.set_postfix_str(f"{self._tokens / (perf_counter() - self._start):.0f} answer tokens/s", refresh=False)
-            bar.update()
+            progress.count_answer(count / len(self._numbers(begun.shard)))
             if len(answer) < 2:
                 begun.dropped["the answer leaves nothing to draft"] += 1
                 continue
@@ -148,7 +171,10 @@ class DataPlan:
             samples.append(Sample(turn.prompt, answer))
             conversations.append(turn.conversation)
         counts = {"dropped": begun.dropped, "cut": cut}
+        if writer:  # first, because the shard's file says that all is done
+            writer.write(begun.shard)
         write_shard(shard_path(self.folder, begun.shard), samples, counts, conversations)
+        progress.finish_shard()
 
     def finish(self) -> None:
         folder, corpus = self.folder, Corpus(self.folder, self.shards)

@@ -1,11 +1,15 @@
 """Who continues prompts for the data stage: the target in this process, or a server that runs it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+import torch
+from torch import Tensor
+
+from foredraft.data.states import STORED_DTYPE, StateWriter
 from foredraft.inference.loop import decode
-from foredraft.inference.messages import Request
+from foredraft.inference.messages import Answer, Draft, Request, Verdict
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
 
@@ -24,15 +28,24 @@ class Completes(Protocol):
 class LocalTarget:
     ahead = 0
 
-    def __init__(self, verifier: Verifier, batch_size: int) -> None:
-        self.verifier, self.batch_size = verifier, batch_size
+    def __init__(self, verifier: Verifier, batch_size: int, advance: Callable[[int], None] = lambda _: None) -> None:
+        """`advance` is told how many tokens each pass has read."""
+        self.verifier, self.batch_size, self.advance = verifier, batch_size, advance
 
-    def complete(self, requests: list[Request], sampling: DecodeSettings) -> Iterator[tuple[int, list[int]]]:
+    def complete(
+        self, requests: list[Request], sampling: DecodeSettings, writer: StateWriter | None = None
+    ) -> Iterator[tuple[int, list[int]]]:
+        """`writer` gets the target's states for those texts that it has room for."""
         for batch in self._batches(requests):
-            settings = replace(sampling, batch_size=len(batch))
-            self.verifier.configure(settings)
-            for answer in decode([requests[index] for index in batch], settings, self.verifier):
+            settings, members = replace(sampling, batch_size=len(batch)), [requests[index] for index in batch]
+            lengths = [len(request.prompt) + request.max_new_tokens for request in members]
+            kept = [row for row, length in enumerate(lengths) if writer and writer.admits(length)]
+            self.verifier.configure(settings, writer.taps if writer and kept else ())
+            watched = _WatchedVerifier(self.verifier, kept, self.advance)
+            for answer in decode(members, settings, watched):
                 if answer.done:
+                    if writer and (states := watched.states.pop(answer.index, None)):
+                        writer.add(answer.request.prompt + answer.tokens[:-1], torch.cat(states))
                     yield batch[answer.index], answer.tokens
 
     def _batches(self, requests: list[Request]) -> Iterator[list[int]]:
@@ -46,3 +59,31 @@ class LocalTarget:
 
     def close(self) -> None:
         self.verifier.cache.release()
+
+
+class _WatchedVerifier:
+    """Reports progress, and collects the taps of the requests that are to be `kept`."""
+
+    def __init__(self, verifier: Verifier, kept: list[int], advance: Callable[[int], None]) -> None:
+        self.verifier, self.advance = verifier, advance
+        self.states: dict[int, list[Tensor]] = {request: [] for request in kept}
+
+    def begin(self, requests: Sequence[Request], rows: int, slots: int) -> None:
+        self.verifier.begin(requests, rows, slots)
+
+    def join(self, active: list[Answer], joining: list[Answer]) -> list[Verdict]:
+        verdicts = self.verifier.join(active, joining)
+        self.advance(sum(answer.length - self.verifier.shared for answer in joining))
+        return self._collect(verdicts)
+
+    def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]:
+        verdicts = self.verifier.verify(active, drafts)
+        self.advance(len(active))
+        return self._collect(verdicts)
+
+    def _collect(self, verdicts: list[Verdict]) -> list[Verdict]:
+        if kept := [verdict for verdict in verdicts if verdict.request in self.states]:
+            joined = torch.cat([verdict.taps for verdict in kept]).to("cpu", STORED_DTYPE)  # one copy from the device
+            for verdict, rows in zip(kept, joined.split([len(each.taps) for each in kept]), strict=True):
+                self.states[verdict.request].append(rows)
+        return verdicts

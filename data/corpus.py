@@ -21,6 +21,14 @@ class Sample(NamedTuple):
     answer: list[int]
 
 
+class Split(NamedTuple):
+    """Indices of samples."""
+
+    training: np.ndarray
+    validation: np.ndarray  # they choose the checkpoint
+    test: np.ndarray
+
+
 def shard_path(folder: Path, number: int) -> Path:
     return folder / f"shard-{number:06}.safetensors"
 
@@ -108,9 +116,16 @@ class Corpus:
     def holds(self, prompt: list[int]) -> bool:
         return prompt_hash(prompt) in self._hashes
 
-    def split(self, validation: int) -> tuple[np.ndarray, np.ndarray]:
-        """Indices to train on and to validate on: at most a tenth, in whole conversations, and not by any seed."""
-        count = max(self._turns.min(), min(validation, len(self) // 10))
-        small = np.flatnonzero(self._turns <= count)
-        held_out = np.isin(self._conversation, small[self._turns[small].cumsum() <= count])
-        return np.flatnonzero(~held_out), np.flatnonzero(held_out)
+    def split(self, validation: int, test: int = 0) -> Split:
+        """At most a tenth each is held out, in whole conversations, and not by any seed. A test set may be empty."""
+        free = np.ones(self.conversations, bool)
+        validating = self._take(free, max(self._turns.min(), min(validation, len(self) // 10)))
+        testing = self._take(free, min(test, len(self) // 10) if free.sum() > 1 else 0)
+        return Split(np.flatnonzero(free[self._conversation]), validating, testing)
+
+    def _take(self, free: np.ndarray, count: int) -> np.ndarray:
+        """Up to `count` samples, of conversations that are `free` until now."""
+        small = np.flatnonzero(free & (self._turns <= count))
+        taken = small[self._turns[small].cumsum() <= count]
+        free[taken] = False
+        return np.flatnonzero(np.isin(self._conversation, taken))

@@ -23,6 +23,11 @@ class Kind(NamedTuple):
     openings: tuple[str, ...] = ("",)
     tasks: tuple[str, ...] = ()
 
+    @property
+    def cost(self) -> float:
+        """About how many tokens the target writes for such a prompt, and then reads. A user's turn often ends early."""
+        return self.tokens * (2.3 if self.tasks else 1.5)
+
 
 # fmt: off
 PROSE = (

@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from foredraft.data.corpus import Corpus
 from foredraft.data.general import GENERAL_PROMPTS
 from foredraft.data.layouts import Conversation
 from foredraft.data.reading import read_conversations
@@ -37,3 +38,9 @@ def read_prompts(source: Source, settings: EvalSettings) -> list[Prompt]:
     for reason, count in dropped.items():
         log.warning("Left out of eval.path: %d (%s)", count, reason)
     return prompts
+
+
+def held_out_prompts(source: Source, corpus: Corpus, indices: Iterable[int], limit: int | None) -> list[Prompt]:
+    """Only their tokens were stored, so their text is as the chat template wrote it."""
+    prompts = [corpus[index].prompt for index in islice(indices, limit)]
+    return [Prompt(source.tokenizer.decode(tokens), tokens) for tokens in prompts]

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
-from foredraft.models.hardware import DTYPES
+from foredraft.models.hardware import DTYPE_CHOICES
 
 KEY_VARIABLE = "FOREDRAFT_SERVER_KEY"
 ANSWERS = ("target", "file")
@@ -49,7 +49,8 @@ class DataSettings:
     max_new_tokens: int = 128
     temperature: float = 0.0
     batch_size: int = 256
-    dtype: str = "bfloat16"
+    dtype: str = "auto"  # what is fast on the device, or what a stored run began with
+    states_gb: float = 4.0  # disk for the target's states as it answers, which saves training its pass over those texts
     answers: str = "target"  # or "file", to keep the file's own
     turns: str | None = None  # "all" or "last" assistant turns; null is all of the file's, or the target's last
     mix: list[Part] = field(default_factory=list)  # in place of `path`
@@ -58,8 +59,9 @@ class DataSettings:
     def __post_init__(self) -> None:
         require_at_least(2, "data", limit=self.limit, max_new_tokens=self.max_new_tokens)
         require_at_least(1, "data", batch_size=self.batch_size)
+        require_at_least(0, "data", states_gb=self.states_gb)
         require(0 <= self.temperature < math.inf, "data.temperature", self.temperature, "0 or more")
-        require_choice("data.dtype", self.dtype, *DTYPES)
+        require_choice("data.dtype", self.dtype, *DTYPE_CHOICES)
         require_choice("data.answers", self.answers, *ANSWERS)
         if self.turns is not None:
             require_choice("data.turns", self.turns, "all", "last")

@@ -4,42 +4,18 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from operator import mul
-from statistics import median
-from time import perf_counter
 from typing import NamedTuple
 
-import torch
-
-from foredraft.inference.cache import Cache, Step
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.drafter import Profile
-from foredraft.models.hardware import running_on, synchronize
 
 KS = (1, 2, 3, 4, 5, 6, 7, 9)
 BUDGETS = (4, 8, 16, 32, 64, 128)
-CONTEXT = 256  # tokens of context at which passes are timed
 
 Timer = Callable[[int, int], float]  # seconds for a pass over (requests, rows of each)
-
-
-def timer(kv: Cache, step: Step, inputs: Callable[[int, int], list[torch.Tensor]], cores: list[int] | None) -> Timer:
-    @cache
-    @torch.inference_mode()
-    def seconds(requests: int, rows: int) -> float:
-        kv.reserve(requests, CONTEXT + rows)
-        view, tensors, times = kv.view([CONTEXT] * requests), inputs(requests, rows), []
-        with running_on(cores):
-            for _ in range(7):
-                start = perf_counter()
-                view.run(step, view.causal(rows), *tensors)
-                synchronize(kv.device)
-                times.append(perf_counter() - start)
-        return median(times[2:])
-
-    return seconds
 
 
 def free(requests: int, rows: int) -> float:
@@ -57,8 +33,9 @@ class Curves:
     staleness: float = 0.0  # the share of acceptance that a hit's draft loses, by starting deeper
 
     @classmethod
-    def of(cls, profile: Profile) -> "Curves":
-        return cls((profile.acceptance,), profile.miss, profile.power, profile.lookup_acceptance)
+    def of(cls, profile: Profile, copy: bool = True) -> "Curves":
+        acceptance = profile.copying_acceptance if copy and profile.copying_acceptance else (profile.acceptance,)
+        return cls(acceptance, profile.miss, profile.power, profile.lookup_acceptance)
 
     def reached(self, k: int, origin: str) -> list[float]:
         """The chance of getting to each node, for a draft from a `redraft`, a `hit` or the `lookup`."""
@@ -132,19 +109,25 @@ class Costs:
     def expect(self, settings: DecodeSettings, batch: int, fast: bool = False) -> Expected:
         if settings.mode == "ar":
             return Expected(1.0, self.verify(batch, 1))
-        k, verify, repair = settings.depth, self.verify(batch, settings.size + 1), self.repairing(settings, batch)
         if settings.mode == "sd":
-            return Expected(self.curves.tokens(k), verify + repair + self.redrafting(settings, batch))
+            tokens = self.curves.tokens(settings.depth)
+            return Expected(tokens, self.seconds(settings, batch, 0.0, tokens))
+        hit, tokens = self.curves.steady(settings.depth, int(settings.budget), fast)
+        return Expected(tokens, self.seconds(settings, batch, hit, tokens, fast), hit)
 
-        hit, tokens = self.curves.steady(k, int(settings.budget), fast)
+    def seconds(self, settings: DecodeSettings, batch: int, hit: float, tokens: float, fast: bool = False) -> float:
+        """A round of sd or ssd, at this hit rate and these tokens a round."""
+        verify, repair = self.verify(batch, settings.size + 1), self.repairing(settings, batch)
+        if settings.mode == "sd":
+            return verify + repair + self.redrafting(settings, batch)
         verify += self.link(batch, math.ceil(tokens))
         slack = verify - self.guessing(settings, batch, hit**batch if fast else 1)
         after_hits, after_miss = (self._wait(settings, batch, hit, left) for left in (slack - repair, slack))
         if fast:
-            return Expected(tokens, verify + after_hits, hit)
+            return verify + after_hits
         # A miss redrafts only its own row, but the whole batch waits for it. The next glue then needs no repair.
         backup = repair + self.redrafting(settings, max(1, round(batch * (1 - hit))))
-        return Expected(tokens, verify + hit**batch * after_hits + (1 - hit**batch) * (backup + after_miss), hit)
+        return verify + hit**batch * after_hits + (1 - hit**batch) * (backup + after_miss)
 
     def _wait(self, settings: DecodeSettings, batch: int, hit: float, slack: float) -> float:
         """How long a verdict that comes `slack` after the glue waits for the pass under way, and for its branch."""

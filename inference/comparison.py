@@ -20,6 +20,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError, require
 from foredraft.models.files import flatten, read_json, write_json
+from foredraft.models.hardware import choose_dtype, pick_device
 from foredraft.models.settings import TargetSettings
 
 # The ways in which each drafter is replayed. `forced` is ssd with every round a hit.
@@ -56,7 +57,7 @@ class Comparison:
     def __post_init__(self) -> None:
         decode, baseline = self.decode, self.settings.baseline
         require(baseline in (None, *self.arms), "compare.baseline", baseline, f"one of {', '.join(self.arms)}")
-        require("auto" not in (decode.k, decode.budget), "decode.k and decode.budget", "auto", "numbers, to compare")
+        require(decode.budget != "auto", "decode.budget", "auto", "a number, to compare")
         require(decode.sampler == "shared", "decode.sampler", decode.sampler, "shared: compare replays fixed answers")
         fixed = replace(decode, mode="ar", fallback="redraft", batch_size=max(decode.batch_size, BATCH_SIZE))
         values = product(self.settings.temperature or [decode.temperature], self.settings.k or [decode.depth])
@@ -65,6 +66,7 @@ class Comparison:
         except ForedraftError as error:
             raise ForedraftError(f"in compare.k or compare.temperature, {error}") from error
         self.source = next(iter(self.arms.values()))[0].target
+        self._dtype = choose_dtype(decode.dtype, pick_device(self.target.device, "target.device"))
         self._asked = _digest(self.source.identity(), [prompt.tokens for prompt in self.prompts])
         self._recorded: tuple[Any, list[Recording]] = None, []
 
@@ -122,12 +124,23 @@ class Comparison:
         return self._recorded[1]
 
     def _answers(self, point: DecodeSettings) -> Path:
-        sampling = point.temperature, point.top_k, point.top_p, point.max_new_tokens, point.dtype, self.seed
+        sampling = point.temperature, point.top_k, point.top_p, point.max_new_tokens, self._dtype, self.seed
         return self._file("answers", self._asked, sampling)
 
     def _counts(self, run: Checkpoint, point: DecodeSettings, way: str) -> Path:
         used = replace(point, **WAYS[way])
-        drafting = used.k, used.width, used.nodes, used.budget, used.glue, used.fanout, way, RELEASE
+        drafting = (
+            used.k,
+            used.width,
+            used.nodes,
+            used.budget,
+            used.glue,
+            used.fanout,
+            used.copy,
+            used.cutoffs,
+            way,
+            RELEASE,
+        )
         return self._file("counts", self._answers(point).name, run.digest, drafting)
 
     def _file(self, kind: str, *identity: Any) -> Path:

@@ -1,17 +1,22 @@
 """Running a drafter against its cache: the repair, the glue, and one more depth."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.inference import noise
 from foredraft.inference.cache import Cache, View
-from foredraft.inference.messages import Draft, Verdict, lineages
-from foredraft.inference.sampling import warp
+from foredraft.inference.lookup import Match
+from foredraft.inference.messages import Draft, Verdict, lineages, padded
+from foredraft.inference.mixture import COPIES, Candidate, Evidence, candidates
+from foredraft.inference.paths import Path
+from foredraft.inference.sampling import top, warp
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.drafter import Drafter
+from foredraft.models.drafter import ASSUMED_PROFILE, Drafter, Profile
 from foredraft.models.hardware import send
 from foredraft.models.layers import Context
 
@@ -35,8 +40,40 @@ class DraftRunner:
     def __init__(self, drafter: Drafter) -> None:
         self.drafter, self.cache = drafter, Cache(drafter.stack)
         self.device = self.cache.device
-        self.columns = drafter.columns()
+        self.columns: list[int] = drafter.columns().tolist()
+        self.ids: list[int] = drafter.vocabulary.tolist()
+        self.state_width = drafter.state_width()
         self.unread = 1 if drafter.taps else 0  # a text's first token has no taps to go with it
+
+    @property
+    def profile(self) -> Profile:
+        return self.drafter.profile or ASSUMED_PROFILE
+
+    def evidence(self, logits: Tensor, matches: Sequence[list[Match]], count: int) -> list[Evidence]:
+        """For each row of `logits` [rows, columns], with the drafter's `count` best tokens."""
+        probs = logits.softmax(-1, dtype=torch.float32)
+        best, columns = top(probs, min(count, len(self.ids)))
+        copied = [[self._column(match.token) for match in row] for row in matches]
+        index = send([[max(column, 0) for column in row] + [0] * (COPIES - len(row)) for row in copied], self.device)
+        rows = zip(matches, copied, probs.gather(1, index).tolist(), columns.tolist(), best.tolist(), strict=True)
+        return [
+            Evidence(
+                found,
+                [None if column < 0 else prob for column, prob in zip(places, match_probs, strict=False)],
+                [self.ids[column] for column in best_columns],
+                best_probs,
+            )
+            for found, places, match_probs, best_columns, best_probs in rows
+        ]
+
+    def _column(self, token: int) -> int:
+        """A language model's vocabulary may be padded less than the target's."""
+        return self.columns[token] if token < len(self.columns) else -1
+
+    def candidates(self, logits: Tensor, paths: Sequence[Path], count: int) -> list[list[Candidate]]:
+        """The likeliest tokens after each of `paths`, whose rows `logits` [requests, rows, columns] holds in order."""
+        evidence = self.evidence(logits.flatten(0, 1), [path.matches for path in paths], count)
+        return [candidates(self.profile.mixture, each) for each in evidence]
 
     def step(self, context: Context, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         step = self.drafter(tokens, state, context)
@@ -45,7 +82,9 @@ class DraftRunner:
     def settle(self, context: Context, tokens: Tensor, taps: Tensor) -> tuple[Tensor, ...]:
         return self.drafter(tokens, self.drafter.read(taps), context)
 
-    def repair(self, verdicts: list[Verdict], ends: list[int], settings: DecodeSettings) -> tuple["Batch", Rows]:
+    def repair(
+        self, verdicts: list[Verdict], ends: list[int], paths: list[Path], settings: DecodeSettings
+    ) -> tuple["Batch", Rows]:
         """Store the verdicts' tokens at depth 0, from the real taps. `ends` counts them. Returns the anchors."""
         self.cache.arrange([verdict.request for verdict in verdicts])
         lengths = [end - self.unread for end in ends]
@@ -53,8 +92,9 @@ class DraftRunner:
         anchors: dict[int, list[Tensor]] = {}
         if not all(joins):  # joining rows ride along as blanks, and are overwritten below
             fresh = [[] if join else verdict.tokens for verdict, join in zip(verdicts, joins, strict=True)]
-            # A busy service may come with two rounds at once.
-            width = (settings.depth + 1) * (1 if max(map(len, fresh)) <= settings.depth + 1 else 2)
+            width = max(map(len, fresh))
+            if self.cache.graphs:  # few shapes. A busy service may come with two rounds at once
+                width += -width % (settings.depth + 1)
             tokens = send([row + [0] * (width - len(row)) for row in fresh], self.device)
             taps = self.cache.kv.new_zeros(len(verdicts), width, verdicts[0].taps.shape[-1])
             for row, verdict in enumerate(verdicts):
@@ -71,7 +111,8 @@ class DraftRunner:
         state, hidden = (torch.stack([anchors[row][part] for row in range(len(ends))])[:, None] for part in (0, 1))
         seeds = send([verdict.seed for verdict in verdicts], self.device)
         sight = torch.empty(len(ends), 1, 0, dtype=torch.bool, device=self.device)
-        return Batch(self, settings, self.cache.view(lengths), seeds), Rows(state, self.drafter.head(hidden), sight)
+        batch = Batch(self, settings, self.cache.view(lengths), seeds, paths)
+        return batch, Rows(state, self.drafter.head(hidden), sight)
 
 
 @dataclass(frozen=True)
@@ -82,13 +123,15 @@ class Batch:
     settings: DecodeSettings
     view: View
     seeds: Tensor
+    paths: list[Path]  # each request's empty one, at its anchor
 
     def only(self, requests: list[int], anchors: Rows) -> tuple["Batch", Rows]:
         if len(requests) == len(self.seeds):
             return self, anchors
         index = send(requests, self.seeds.device)
         view = self.view.copy_of(index, self.settings.depth * self.settings.width)
-        return Batch(self.runner, self.settings, view, self.seeds[index]), Rows(*(part[index] for part in anchors))
+        batch = Batch(self.runner, self.settings, view, self.seeds[index], [self.paths[row] for row in requests])
+        return batch, Rows(*(part[index] for part in anchors))
 
     def extend(self, rows: Rows, parents: Tensor | None, tokens: Tensor, forks: bool = False) -> Rows:
         """One depth more: each of `tokens` follows the row that `parents` names, or by default its own."""
@@ -103,36 +146,38 @@ class Batch:
         state, logits = self.view.run(self.runner.step, sight, tokens, state)
         return Rows(state, logits, sight)
 
-    def glue(self, anchors: Rows, drafts: list[Draft], saved: list[Tensor | None]) -> tuple[Rows, Tensor, Tensor]:
-        """A row for each node of the drafts just sent, node 0 being the anchor; and their tokens and parents.
+    def glue(self, anchors: Rows, drafts: list[Draft], saved: list[Tensor | None]) -> Rows:
+        """A row for each node of the drafts just sent, node 0 being the anchor. Shorter drafts are padded.
 
         Where the states that the nodes took in drafting are `saved`, one pass does. Otherwise each pass makes
         one more depth right, so K passes unroll afresh.
         """
-        device = self.seeds.device
+        device, drafts = self.seeds.device, padded(drafts)
         tokens, parents = send([[d.tokens, d.parents] for d in drafts], device).unbind(1)
         sight = lineages(drafts, device)[:, :, 1:]
         fresh = anchors.state.expand(-1, tokens.shape[1], -1)
-        carried = torch.stack([own if states is None else states for own, states in zip(fresh, saved, strict=True)])
+        carried = torch.stack(
+            [
+                own if states is None else F.pad(states, (0, 0, 0, len(own) - len(states)))
+                for own, states in zip(fresh, saved, strict=True)
+            ]
+        )
         keep = send([[[states is not None]] for states in saved], device) & (parents > 0)[..., None]
         unrolls = self.runner.drafter.taps and any(states is None for states in saved)
-        for _ in range(self.settings.depth if unrolls else 1):
+        for _ in range(min(self.settings.depth, tokens.shape[1]) if unrolls else 1):
             state, logits = self.view.run(self.runner.step, sight[:, 1:], tokens, torch.where(keep, carried, fresh))
             state = torch.cat([anchors.state, state], dim=1)
             fresh = pick(state, parents)
-        return Rows(state, torch.cat([anchors.logits, logits], dim=1), sight), tokens, parents
+        return Rows(state, torch.cat([anchors.logits, logits], dim=1), sight)
 
     def positions(self, rows: Rows) -> Tensor:
         """Where in its text the token stands that each row predicts."""
         return (self.view.lengths + self.runner.unread)[:, None] + rows.sight.sum(-1)
 
-    def foresee(self, rows: Rows, ids: Tensor | None = None) -> Tensor:
-        """Logits of the token that the target will choose. Shared noise is known beforehand, so it counts.
-
-        `ids` are the columns' tokens, where they are not the draft vocabulary.
-        """
+    def foresee(self, rows: Rows) -> Tensor:
+        """Logits of the token that the target will choose. Shared noise is known beforehand, so it counts."""
         if not self.settings.shares_noise:
             return rows.logits
         keys = noise.keys(self.seeds, self.positions(rows))
-        luck = noise.gumbel(keys, self.runner.drafter.vocabulary if ids is None else ids)
-        return (warp(rows.logits, self.settings) + luck) * self.settings.temperature
+        gumbel_noise = noise.gumbel(keys, self.runner.drafter.vocabulary)
+        return (warp(rows.logits, self.settings) + gumbel_noise) * self.settings.temperature

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Self
 
 import torch
 
-from foredraft.inference.calibration import Costs, timer
+from foredraft.inference.calibration import Costs, Curves, free
 from foredraft.inference.loading import load_drafter, load_verifier
-from foredraft.inference.loop import decode, finished, room
+from foredraft.inference.loop import Speculates, decode, finished, room
 from foredraft.inference.messages import Answer, Prompt, Request, Span, request_seed
+from foredraft.inference.payoff import PayoffGuard
 from foredraft.inference.placement import Placement
 from foredraft.inference.profile import fit_profile
 from foredraft.inference.remote import INTERRUPTED, RemoteSpeculator
@@ -19,9 +20,11 @@ from foredraft.inference.replay import Recording, record
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculation import wave_size
 from foredraft.inference.speculator import Speculator
+from foredraft.inference.timing import Timers
+from foredraft.inference.tuning import Plan, fastest, tune
 from foredraft.models.chat import Messages, check_fits, encode_prompt
 from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint, open_checkpoint
-from foredraft.models.drafter import Profile
+from foredraft.models.drafter import ASSUMED_PROFILE, Profile
 from foredraft.models.errors import ForedraftError
 from foredraft.models.hardware import fitting, running_on
 from foredraft.models.settings import TargetSettings
@@ -52,7 +55,7 @@ def open_models(
     if checkpoint is not None:
         opened = open_checkpoint(checkpoint, target.name)
         source = opened.target
-    elif target.name is not None and "sd" not in modes:  # ssd may have a service
+    elif target.name is not None and "sd" not in modes:  # ssd may have a service, and auto is then ar
         opened, source = None, Source(target.name)
     else:
         raise ForedraftError(NO_DRAFTER)
@@ -94,13 +97,15 @@ class Engine:
 
             self._service = client.ServedSpeculator(self.settings, self.source, self.checkpoint)
         self._running: Generator[Answer, None, None] | None = None
-        self._plans: dict[str, tuple[DecodeSettings, int | None]] = {}
+        self._plans: dict[str, Plan] = {}
+        self._guards: dict[str, PayoffGuard] = {}
         try:
-            if "ssd" in modes and self._service:
+            if {"ssd", "auto"} & {*modes} and self._service:
                 self._service.connect(self.settings)
             elif "ssd" in modes:
                 self._remote = self._start_remote()
-            taken = self.placement.speculator if self._remote else None
+            may_overlap = self._remote or ("auto" in modes and self.checkpoint and not self._service)
+            taken = self.placement.speculator if may_overlap else None
             dtype, home = self.settings.dtype, self.placement.verifier
             self.verifier = load_verifier(self.source, dtype, home, self.target.compile, self.target.devices, taken)
             self.placement = replace(self.placement, shards=tuple(device for device, _ in self.verifier.cache.shards))
@@ -144,22 +149,23 @@ class Engine:
             yield new, answer
 
     def run(
-        self, requests: Sequence[Request], settings: DecodeSettings | None = None, trace: list[Span] | None = None
+        self,
+        requests: Sequence[Request],
+        settings: DecodeSettings | Plan | None = None,
+        trace: list[Span] | None = None,
     ) -> Iterator[Answer]:
         """Yield answers as they grow. `settings` may differ from the engine's in all but dtype and placement."""
         if self._running:
             self._running.close()
-        settings, fast_from = self.plan(settings or self.settings)
-        self._speculator(settings.mode)  # like `plan`, this may need a run of its own
-        self._running = running = self._run(requests, settings, fast_from, trace)
+        plan = self.plan(settings or self.settings)
+        self._speculator(plan.settings)  # like `plan`, this may need a run of its own
+        self._running = running = self._run(requests, plan, trace)
         yield from running
         if self._running is not running:
             raise ForedraftError("an engine decodes one run at a time, and a later one has ended this one")
 
-    def _run(
-        self, requests: Sequence[Request], settings: DecodeSettings, fast_from: int | None, trace: list[Span] | None
-    ) -> Generator[Answer, None, None]:
-        speculator = self._speculator(settings.mode)
+    def _run(self, requests: Sequence[Request], plan: Plan, trace: list[Span] | None) -> Generator[Answer, None, None]:
+        settings, speculator = plan.settings, self._speculator(plan.settings)
         if self._service and speculator is self._service:
             if self._service.taps is None:
                 self._service.connect(settings)
@@ -170,18 +176,29 @@ class Engine:
             self.verifier.configure(settings)
         share = self.placement.verifier_cores if settings.mode == "ssd" else None
         with running_on(share), fitting("decode.batch_size", "decode.max_new_tokens", "decode.budget"):
-            yield from decode(requests, settings, self.verifier, speculator, fast_from, trace)
+            drafts = self._guarded(speculator, plan) if speculator else None
+            yield from decode(requests, settings, self.verifier, drafts, plan.fast_from, trace)
 
-    def warm_up(self, requests: Sequence[Request], settings: DecodeSettings) -> None:
+    def _guarded(self, speculator: Speculates, plan: Plan) -> Speculates:
+        """A guard outlasts its run, so that what drafting gained on earlier prompts counts."""
+        if plan.round_costs is None:
+            return speculator
+        guard = self._guards.get(key := repr(plan))
+        if guard is None or guard.speculator is not speculator:
+            guard = self._guards[key] = PayoffGuard(speculator, plan.round_costs)
+        return guard
+
+    def warm_up(self, requests: Sequence[Request], settings: DecodeSettings | Plan) -> None:
         """Allocate the caches that `requests` need, and pay what only the first rounds cost."""
-        settings, fast_from = self.plan(settings)
-        speculator = self._speculator(settings.mode)
+        plan = self.plan(settings)._replace(round_costs=None)
+        settings, fast_from = plan.settings, plan.fast_from
+        speculator = self._speculator(settings)
         rows, slots = room(requests, settings, speculator is not None)
         self.verifier.cache.reserve(rows, slots)
         if speculator:
             speculator.begin(settings, rows, slots, fast_from)
         short = [Request(each.prompt[:32], min(each.max_new_tokens, 24)) for each in requests[:rows]]
-        finished(self.run(short, settings))
+        finished(self.run(short, plan))
         if self._service:
             self._service.lost = 0  # it, too, may have been slow in its first rounds
 
@@ -189,20 +206,62 @@ class Engine:
     def speculator_lost(self) -> bool:
         return any(speculator and speculator.lost for speculator in (self._remote, self._service))
 
-    def plan(self, settings: DecodeSettings) -> tuple[DecodeSettings, int | None]:
-        """`settings` with each `auto` chosen, and the batch size from which a miss gets the fast fallback."""
-        ssd = settings.mode == "ssd"
-        tunes = settings.mode != "ar" and (settings.k == "auto" or (ssd and settings.budget == "auto"))
-        switches = ssd and settings.fallback == "auto" and settings.batch_size > 1 and not self._service
-        if not tunes and not switches:
-            return settings, None
-        if (key := repr(settings)) not in self._plans:
-            costs = self._costs(ssd)
-            chosen = costs.choose(settings) if tunes else settings
-            self._plans[key] = plan = chosen, costs.fast_from(chosen) if switches else None
-            self._plans[repr(chosen)] = plan
-            log.info("Calibrated %s: k=%s%s", chosen.mode, chosen.k, f", budget={chosen.budget}" * ssd)
+    def plan(self, settings: DecodeSettings | Plan, confined: bool = False) -> Plan:
+        """With each `auto` chosen, which the first time takes a few timed passes.
+
+        `confined` plans sd for just the cores that ssd's verifier has.
+        """
+        if isinstance(settings, Plan):
+            return settings
+        if (key := repr((settings, confined))) not in self._plans:
+            plan = self._choose_mode(settings) if settings.mode == "auto" else self._tune(settings, confined=confined)
+            self._plans[key] = plan
+            if plan.speedup is not None:
+                log.info("Calibrated: %s", _describe(plan.settings))
         return self._plans[key]
+
+    def _choose_mode(self, settings: DecodeSettings) -> Plan:
+        if self._service:  # its costs are not known here
+            return self._tune(replace(settings, mode="ssd"), guarded=True)
+        modes = [] if self.checkpoint is None else ["sd"] if self.placement.shared else ["sd", "ssd"]
+        plans = [self._tune(replace(settings, mode=mode), guarded=True) for mode in modes]
+        return fastest([Plan(replace(settings, mode="ar"), speedup=1.0 if plans else None), *plans])
+
+    def _tune(self, settings: DecodeSettings, guarded: bool = False, confined: bool = False) -> Plan:
+        ssd, guarded = settings.mode == "ssd", guarded or settings.chooses_k
+        switches = ssd and settings.fallback == "auto" and settings.batch_size > 1 and not self._service
+        if settings.mode == "ar":
+            return Plan(settings)
+        if not (guarded or switches or (ssd and settings.budget == "auto")):
+            return Plan(replace(settings, k=settings.depth))
+        plan = tune(settings, self.costs(settings, confined), self.ar_seconds(settings.batch_size, confined), guarded)
+        return plan._replace(fast_from=None) if self._service else plan
+
+    def ar_seconds(self, batch: int, confined: bool = False) -> float:
+        """For a pass."""
+        return self._timers.target(confined)(batch, 1)
+
+    def costs(self, settings: DecodeSettings, confined: bool = False) -> Costs:
+        """Of sd or ssd, with each side on the hardware that it has in that mode."""
+        place, timers = self.placement, self._timers
+        if settings.mode == "sd":
+            draft = timers.drafter(self.inline.runner, place.verifier_cores if confined else None)
+            return Costs(Curves.of(self.profile, settings.copy), timers.target(confined), draft, wave=1)
+        if self._service:  # as if it always kept up
+            profile = (self.checkpoint and self.checkpoint.profile) or ASSUMED_PROFILE
+            return Costs(Curves.of(profile, settings.copy), timers.target(False), free, wave=1)
+        draft = timers.drafter(self._speculators_own.runner, place.speculator_cores)
+        return Costs(Curves.of(self.profile, settings.copy), timers.target(True), draft, wave_size(place.speculator))
+
+    @cached_property
+    def _timers(self) -> Timers:
+        return Timers(self.verifier, self.checkpoint.taps if self.checkpoint else (), self.placement.verifier_cores)
+
+    @cached_property
+    def _speculators_own(self) -> Speculator:
+        """A drafter to time on the speculator's device."""
+        place = self.placement
+        return self.inline if place.speculator == place.verifier else self._load_speculator(place.speculator)
 
     def record(self, answers: Sequence[Answer]) -> list[Recording]:
         self.verifier.configure(self.settings, self._drafter().taps)
@@ -215,7 +274,7 @@ class Engine:
         greedy = DecodeSettings(mode="ar", batch_size=len(CALIBRATION_PROMPTS))
         prompts = [encode_prompt(self.source, prompt)[: self.source.context // 2] for prompt in CALIBRATION_PROMPTS]
         requests = [make_request(self.source, prompt, 48, 0, "a calibration prompt") for prompt in prompts]
-        return fit_profile(self.inline.drafter, self.record(finished(self.run(requests, greedy))), greedy)[0]
+        return fit_profile(self.inline.drafter, self.record(finished(self.run(requests, greedy))), greedy).profile
 
     @cached_property
     def inline(self) -> Speculator:
@@ -230,7 +289,10 @@ class Engine:
             raise ForedraftError(NO_DRAFTER)
         return self.checkpoint
 
-    def _speculator(self, mode: str) -> "Speculator | RemoteSpeculator | ServedSpeculator | None":
+    def _speculator(self, settings: DecodeSettings) -> "Speculator | RemoteSpeculator | ServedSpeculator | None":
+        mode = settings.mode
+        if mode == "sd" and not settings.drafter_alone:
+            self.inline.drafter.profile = self.profile
         if mode == "ssd" and self._service:
             return self._service
         if mode == "ssd" and (self._remote is None or self._remote.lost == INTERRUPTED):
@@ -254,23 +316,9 @@ class Engine:
             compile=self.target.compile,
         )
 
-    def _costs(self, ssd: bool) -> Costs:
-        """Each side is timed on the hardware that it has in this mode."""
-        place, profile = self.placement, self.profile
-        apart = ssd and place.speculator != place.verifier
-        runner = (self._load_speculator(place.speculator) if apart else self.inline).runner
-        self.verifier.configure(self.settings, self._drafter().taps)
-        state_width = runner.drafter.state_width()
 
-        def tokens(*shape: int, device: torch.device = place.verifier) -> list[torch.Tensor]:
-            return [torch.zeros(shape, dtype=torch.long, device=device)]
-
-        def rows(*shape: int) -> list[torch.Tensor]:
-            return [*tokens(*shape, device=runner.device), runner.cache.kv.new_ones(*shape, state_width)]
-
-        return Costs(
-            profile,
-            timer(self.verifier.cache, self.verifier.judge, tokens, place.verifier_cores if ssd else None),
-            timer(runner.cache, runner.step, rows, place.speculator_cores if ssd else None),
-            wave_size(runner.device),
-        )
+def _describe(settings: DecodeSettings) -> str:
+    if settings.mode == "ar":
+        return "ar, because drafting would not pay"
+    length = f"drafts of up to {settings.k} tokens" if settings.cutoffs else f"k={settings.k}"
+    return f"{settings.mode}, {length}" + f", budget={settings.budget}" * (settings.mode == "ssd")

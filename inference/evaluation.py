@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foredraft.inference import metrics
+from foredraft.inference.elsewhere import project_elsewhere, projected_speedup
 from foredraft.inference.engine import Engine, numbered_requests, open_models
 from foredraft.inference.messages import Answer, Prompt, Request, Span
 from foredraft.inference.placement import Placement
@@ -22,8 +23,10 @@ from foredraft.inference.replay import BATCH_SIZE, replay
 from foredraft.inference.results import read_results, write_results
 from foredraft.inference.settings import DecodeSettings, EvalSettings
 from foredraft.inference.timeline import handoff, timeline
+from foredraft.inference.tuning import Plan
+from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError, require
-from foredraft.models.hardware import local_ranks, running_on
+from foredraft.models.hardware import choose_dtype, local_ranks, running_on
 from foredraft.models.ranks import Ranks
 from foredraft.models.settings import TargetSettings
 
@@ -56,6 +59,7 @@ class Evaluation:
     settings: EvalSettings
     target: TargetSettings
     seed: int
+    held_out: bool = False  # the prompts are from the user's training data
 
     def __post_init__(self) -> None:
         """Refuse what cannot work now, which under `run` is before training."""
@@ -94,6 +98,8 @@ class Evaluation:
             "placement": {mode: self.placement.describe(mode) for mode in self.settings.modes},
             "compile": self.target.compile,
             "seed": self.seed,
+            "held_out": self.held_out,
+            "dtype": choose_dtype(self.decode.dtype, self.placement.verifier),
             "decode": asdict(self.decode),
             "eval": asdict(replace(self.settings, path=self.settings.path and str(self.settings.path))),
         }
@@ -108,35 +114,31 @@ class Evaluation:
         mine = requests[workers.index(ranks.index) :: len(workers)] if works else []
         part, trace = None, list[Span]()
         with Engine(checkpoint, decode, self.target, self.settings.modes) if works else nullcontext() as engine:
-            wanted = {arm: replace(decode, mode=arm.mode, batch_size=arm.batch_size) for arm in self._arms()}
             # The first rank chooses each `auto`, or the ranks would measure different things.
-            arms = ranks.agree({arm: engine.plan(each)[0] for arm, each in wanted.items() if engine and ranks.first})
+            plans = ranks.agree(self._plan(engine, decode) if engine and ranks.first else {})
+            arms = {arm: plan.settings for arm, plan in plans.items()}
             if engine:
                 for arm in sorted(arms, key=lambda arm: -arm.batch_size):
                     with self._hardware(arm):
-                        engine.warm_up(mine, arms[arm])
+                        engine.warm_up(mine, plans[arm])
                 setup = perf_counter() - start
-                answers = self._measure(engine, mine, arms, trace)
+                answers = self._measure(engine, mine, plans, trace)
                 lost = engine.speculator_lost
                 # Only loading shows how many devices the target takes.
                 identity["hardware"] = {mode: engine.placement.describe(mode) for mode in self.settings.modes}
                 part = _Part(answers, self._replay(engine, answers, arms), setup, lost)
-        parts = [each for each in ranks.gather(part) if each]
-        if not ranks.first:
-            return None
+            parts = [each for each in ranks.gather(part) if each]
+            if not (engine and ranks.first):
+                return None
+            answers = {arm: _in_order([part.answers[arm] for part in parts]) for arm in arms}
+            projections = self._project(engine, answers, arms, parts)
 
-        answers = {arm: _in_order([part.answers[arm] for part in parts]) for arm in arms}
         results = {"prompts": len(requests), "target": source.name, "checkpoint": checkpoint and str(checkpoint)}
         results |= {"ranks": len(parts), "setup_seconds": parts[0].setup_seconds}
         results |= self._figures(answers, arms)
         results |= {"timeline": timeline(trace), "handoff": handoff(trace)}
         results["speculator_lost"] = any(part.speculator_lost for part in parts)
-        results["sweep"] = [
-            {key: getattr(point, key) for key in ("mode", *asdict(self.settings.sweep))}
-            | {"tokens_per_round": metrics.tokens_per_round(found), "hit_rate": metrics.hit_rate(found)}
-            for point, *shares in zip(self._points(arms), *(part.replayed for part in parts), strict=True)
-            for found in [_in_order(shares)]
-        ]
+        results |= projections | {"validation": opened.figures if isinstance(opened, Checkpoint) else {}}
         results["versions"] = {package: version(package) for package in ("foredraft", "torch", "transformers")}
         results["settings"] = identity
         main = {mode: answers[Arm(mode, self.decode.batch_size)] for mode in self.settings.modes}
@@ -165,11 +167,18 @@ class Evaluation:
         arms = [Arm(mode, each) for each in dict.fromkeys([size, *self.settings.batch_sizes]) for mode in modes]
         return arms + [Arm(mode, size, True) for mode in modes if self.settings.verifier_share and mode != "ssd"]
 
+    def _plan(self, engine: Engine, decode: DecodeSettings) -> dict[Arm, Plan]:
+        """An arm on fewer cores is calibrated on those, since other drafts pay there."""
+        return {
+            arm: engine.plan(replace(decode, mode=arm.mode, batch_size=arm.batch_size), arm.confined)
+            for arm in self._arms()
+        }
+
     def _hardware(self, arm: Arm) -> Any:
         return running_on(self.placement.verifier_cores if arm.confined else None)
 
     def _measure(
-        self, engine: Engine, requests: list[Request], arms: dict[Arm, DecodeSettings], trace: list[Span]
+        self, engine: Engine, requests: list[Request], arms: dict[Arm, Plan], trace: list[Span]
     ) -> dict[Arm, list[Answer]]:
         """At batch 1 the arms take turns, so that a machine's drift hits them all alike."""
         every = range(len(requests))
@@ -221,10 +230,35 @@ class Evaluation:
             raise ForedraftError(f"in eval.sweep, {error}") from error
 
     def _points(self, arms: dict[Arm, DecodeSettings]) -> list[DecodeSettings]:
-        for mode in "ssd", "sd":
+        """The sweep, in each drafting mode that was measured. Of the swept settings, sd has only K."""
+        points: list[DecodeSettings] = []
+        for mode in "sd", "ssd":
             if base := arms.get(Arm(mode, self.decode.batch_size)):
-                return self._sweep(replace(base, fallback="fast" if base.fallback == "fast" else "redraft"))
-        return []
+                base = replace(base, fallback="fast" if base.fallback == "fast" else "redraft")
+                swept = self._sweep(replace(base, cutoffs=self.decode.cutoffs) if self.settings.sweep.k else base)
+                points += {point.k: point for point in swept}.values() if mode == "sd" else swept
+        return points
+
+    def _project(
+        self, engine: Engine, answers: dict[Arm, list[Answer]], arms: dict[Arm, DecodeSettings], parts: list[_Part]
+    ) -> dict[str, Any]:
+        """The sweep's rows, and what to expect in other runtimes."""
+        measured, rows = next(iter(answers.values())), []
+        for point, *shares in zip(self._points(arms), *(part.replayed for part in parts), strict=True):
+            found = _in_order(shares)
+            tokens, hits = metrics.tokens_per_round(found), metrics.hit_rate(found)
+            keys = ("mode", *asdict(self.settings.sweep)) if point.mode == "ssd" else ("mode", "k")
+            row = {key: getattr(point, key) for key in keys} | {"tokens_per_round": tokens}
+            row |= {"hit_rate": hits} if point.mode == "ssd" else {}
+            if point.cutoffs:  # costed as drafts of the mean length
+                mean = metrics.drafted_per_round(found)
+                row["cutoffs"], point = point.cutoffs, replace(point, k=max(1, round(mean or 1)))
+            rows.append(row | {"projected_speedup": projected_speedup(engine, point, tokens, hits, measured)})
+        exportable = isinstance(engine.checkpoint, Checkpoint) and self.settings.modes != ["ar"]
+        return {
+            "sweep": rows,
+            "other_runtimes": project_elsewhere(engine, measured, self.decode) if exportable else None,
+        }
 
     def _replay(
         self, engine: Engine, measured: dict[Arm, list[Answer]], arms: dict[Arm, DecodeSettings]

@@ -1,5 +1,6 @@
 """Drafts growing from many roots at once, one depth a step."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,13 +12,16 @@ from foredraft.inference import noise
 from foredraft.inference.cache import View
 from foredraft.inference.drafting import Batch, Rows, pick
 from foredraft.inference.messages import Draft
+from foredraft.inference.mixture import Candidate
+from foredraft.inference.paths import Path
 from foredraft.inference.sampling import argmax, top, warp
+from foredraft.models.hardware import send
 
 
 class Level(NamedTuple):
     """The candidates of one depth. Each is [requests, roots, candidates, ...]."""
 
-    columns: Tensor
+    tokens: Tensor
     states: Tensor  # what each takes as input: its parent's output
     probabilities: Tensor | None = None  # sampled chains only
     scores: Tensor | None = None  # trees only: the log-chance of the whole path,
@@ -26,13 +30,20 @@ class Level(NamedTuple):
 
 class Growth:
     """EAGLE-2's dynamic tree: the best `width` nodes of a depth each get `width` children, and in the end the
-    best nodes of all depths are kept. At width 1 that is a chain, with nothing to score."""
+    best nodes of all depths are kept. At width 1 that is a chain, with nothing to score.
 
-    def __init__(self, batch: Batch, roots: Rows) -> None:
+    If drafts copy or vary in length, the host chooses each depth's tokens, and keeps a `Path` for each row.
+    """
+
+    def __init__(self, batch: Batch, roots: Rows, paths: list[Path]) -> None:
+        """`paths` has one for each root, request after request."""
         self.batch, self.settings, self.rows = batch, batch.settings, roots
         self.vocabulary = batch.runner.drafter.vocabulary
         self.shape = roots.state.shape[:2]
         self.levels: list[Level] = []
+        self.paths = [] if self.settings.drafter_alone else list(paths)
+        self.going = [True] * len(self.paths)  # chains only
+        self.children: list[list[Candidate]] = []  # trees only: those of the last depth, for each path
         self.keys = None
         if self.settings.samples_drafts:
             # Keyed by the root, so that no later round reuses noise on which a hit or a miss has depended.
@@ -41,20 +52,24 @@ class Growth:
 
     @property
     def done(self) -> bool:
-        return len(self.levels) == self.settings.depth
+        return len(self.levels) == self.settings.depth or (bool(self.paths) and not any(self.going))
 
     def step(self) -> None:
         level, width = self.levels[-1], self.settings.width
         if level.scores is None:
-            self.rows = self.batch.extend(self.rows, None, self.vocabulary[level.columns[..., 0]])
+            self.rows = self.batch.extend(self.rows, None, level.tokens[..., 0])
             self.levels.append(self._links())
             return
         scores, best = level.scores.topk(width)
         growing = level.scores.shape[-1] // width
         parents = best // width + growing * torch.arange(self.shape[1], device=best.device)[:, None]
-        tokens = self.vocabulary[level.columns.gather(-1, best)]
+        tokens = level.tokens.gather(-1, best)
+        if self.paths:
+            rows = parents + growing * self.shape[1] * torch.arange(self.shape[0], device=best.device)[:, None, None]
+            chosen = zip(rows.flatten().tolist(), (best % width).flatten().tolist(), strict=True)
+            self.paths = [self.paths[row].then(self.children[row][rank]) for row, rank in chosen]
         self.rows = self.batch.extend(self.rows, parents.flatten(1), tokens.flatten(1))
-        earlier = sum(level.columns.shape[-1] for level in self.levels[:-1])
+        earlier = sum(level.tokens.shape[-1] for level in self.levels[:-1])
         self.levels.append(self._children(scores, best + earlier + 1))
 
     def finish(self) -> "Growth":
@@ -65,6 +80,12 @@ class Growth:
     def narrow(self, roots: Tensor) -> "Growth":
         """Drop all but one root of each request."""
         index = roots[:, None]
+        if self.paths:
+            kept = [request * self.shape[1] + root for request, root in enumerate(roots.tolist())]
+            each = len(self.paths) // len(self.going)
+            rows = [root * each + row for root in kept for row in range(each)]
+            self.paths, self.going = [self.paths[row] for row in rows], [self.going[root] for root in kept]
+            self.children = self.children and [self.children[row] for row in rows]
         self.rows = Rows(*(pick(part.unflatten(1, (self.shape[1], -1)), index)[:, 0] for part in self.rows))
         self.levels = [Level._make(p if p is None else pick(p, index) for p in level) for level in self.levels]
         self.keys = None if self.keys is None else pick(self.keys, index)
@@ -73,8 +94,46 @@ class Growth:
 
     def _links(self) -> Level:
         state = self.rows.state[:, :, None]
+        if self.keys is None and not self.paths:
+            return Level(self.vocabulary[argmax(self.batch.foresee(self.rows))][..., None], state)
         if self.keys is None:
-            return Level(argmax(self.batch.foresee(self.rows))[..., None], state)
+            found = self.batch.runner.candidates(self.batch.foresee(self.rows), self.paths, 1)
+            return Level(self._follow([best for best, *_ in found]), state)
+        tokens, q = self._sample()
+        if self.paths:
+            chosen = self._copies_or(tokens)
+            drawn = [going and not each.copied for going, each in zip(self.going, chosen, strict=True)]
+            tokens, q = self._follow(chosen), q * send(drawn, q.device).view(*self.shape, 1)
+        return Level(tokens, state, q[:, :, None])
+
+    def _copies_or(self, sampled: Tensor) -> list[Candidate]:
+        """A copy takes a sample's place if it is likelier to be accepted. That must not depend on what was sampled."""
+        runner = self.batch.runner
+        usual, found = (
+            runner.profile.acceptance,
+            runner.candidates(warp(self.rows.logits, self.settings), self.paths, 1),
+        )
+        return [
+            best if best.copied and best.prob > usual else Candidate(max(best.prob, usual), token)
+            for (best, *_), token in zip(found, sampled.flatten().tolist(), strict=True)
+        ]
+
+    def _follow(self, chosen: list[Candidate]) -> Tensor:
+        """Add a token to each chain that goes on. The others' rows run along, and count for nothing."""
+        profile, depth = self.batch.runner.profile, self.settings.depth
+        for row, candidate in enumerate(chosen):
+            if self.going[row]:
+                path = self.paths[row].then(candidate)
+                # A long match needs no pass of the drafter. Under ssd it does, for the states that the glue takes.
+                if path.cutoffs and self.settings.mode != "ssd" and path.in_long_match:
+                    self.paths[row], self.going[row] = path.finished_by_copying(profile, depth), False
+                else:
+                    self.paths[row], self.going[row] = path, path.goes_on(profile, depth)
+        return send([each.token for each in chosen], self.vocabulary.device).view(*self.shape, 1)
+
+    def _sample(self) -> tuple[Tensor, Tensor]:
+        """The tokens, and the distributions that they were drawn from."""
+        assert self.keys is not None
         q = warp(self.rows.logits, self.settings).softmax(-1)
         if self.settings.cache_aware < 1 and self.settings.mode == "ssd":
             # Holding back the tokens that will be guessed makes the bonus token fall among them more often.
@@ -82,54 +141,77 @@ class Growth:
             chances, columns = q.topk(guessed)
             q = q.scatter(-1, columns, chances * max(self.settings.cache_aware, 1e-9))
             q /= q.sum(-1, keepdim=True)
-        luck = noise.gumbel(noise.subkeys(self.keys, len(self.levels)), self.vocabulary)
-        return Level(argmax(q.log() + luck)[..., None], state, q[:, :, None])
+        gumbel_noise = noise.gumbel(noise.subkeys(self.keys, len(self.levels)), self.vocabulary)
+        return self.vocabulary[argmax(q.log() + gumbel_noise)][..., None], q
 
     def _children(self, scores: Tensor | None, numbers: Tensor | None) -> Level:
-        width = self.settings.width
-        chances, columns = top(self.batch.foresee(self.rows).log_softmax(-1, dtype=torch.float32), width)
-        chances, columns = chances.reshape(*self.shape, -1), columns.reshape(*self.shape, -1)
+        width, logits = self.settings.width, self.batch.foresee(self.rows)
+        if self.paths:
+            self.children = [found[:width] for found in self.batch.runner.candidates(logits, self.paths, width)]
+            log_probs = send([[math.log(each.prob) for each in row] for row in self.children], logits.device)
+            tokens = send([[each.token for each in row] for row in self.children], logits.device)
+        else:
+            log_probs, columns = top(logits.log_softmax(-1, dtype=torch.float32), width)
+            tokens = self.vocabulary[columns]
+        log_probs, tokens = log_probs.reshape(*self.shape, -1), tokens.reshape(*self.shape, -1)
         states = self.rows.state.unflatten(1, (self.shape[1], -1)).repeat_interleave(width, dim=2)
         if scores is None or numbers is None:
-            return Level(columns, states, None, chances, torch.zeros_like(columns))
-        paths = chances + scores.repeat_interleave(width, dim=-1)
-        return Level(columns, states, None, paths, numbers.repeat_interleave(width, dim=-1))
+            return Level(tokens, states, None, log_probs, torch.zeros_like(tokens))
+        totals = log_probs + scores.repeat_interleave(width, dim=-1)
+        return Level(tokens, states, None, totals, numbers.repeat_interleave(width, dim=-1))
+
+    def drafts(self) -> "Drafts":
+        chains = [path.tokens for path in self.paths] if self.settings.width == 1 else []
+        return Drafts(*self.prune(), chains)
 
     def prune(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
         """The arguments of `Drafts`."""
         fields = zip(*self.levels, strict=True)
         pool = Level._make(None if parts[0] is None else torch.cat(parts, dim=2) for parts in fields)
         if pool.scores is None or pool.parents is None:
-            return self.vocabulary[pool.columns], None, pool.states, pool.probabilities
+            return pool.tokens, None, pool.states, pool.probabilities
         # No child scores above its parent, and a stable sort breaks ties for the parent: the best nodes are a tree.
         order = pool.scores.sort(dim=-1, descending=True, stable=True).indices
         kept = order[..., : self.settings.size].sort(dim=-1).values
         parents = torch.searchsorted(F.pad(kept + 1, (1, 0)), pool.parents.gather(-1, kept))
         states = pool.states.take_along_dim(kept[..., None], dim=2)
-        return self.vocabulary[pool.columns.gather(-1, kept)], parents, states, None
+        return pool.tokens.gather(-1, kept), parents, states, None
 
 
 class Drafts:
     """Finished drafts, [requests, roots, nodes, ...]. They are fetched at once, so that a hit is only a look-up."""
 
-    def __init__(self, tokens: Tensor, parents: Tensor | None, states: Tensor, probabilities: Tensor | None) -> None:
-        self.tokens, self.parents = tokens.tolist(), None if parents is None else parents.tolist()
+    def __init__(
+        self,
+        tokens: Tensor,
+        parents: Tensor | None,
+        states: Tensor,
+        probabilities: Tensor | None,
+        chains: list[list[int]] | None = None,
+    ) -> None:
+        """`chains`, where the host has chosen them, stand in place of `tokens`: each has its own length."""
+        self.tokens, self.roots = chains or tokens.flatten(0, 1).tolist(), tokens.shape[1]
+        self.parents = None if parents is None else parents.tolist()
         self.states, self.probabilities = states, probabilities
 
     def get(self, request: int, root: int, depth: int) -> tuple[Draft, Tensor]:
         """A draft, and the state that each of its nodes takes."""
-        tokens = self.tokens[request][root]
+        tokens, probabilities = self.tokens[request * self.roots + root], None
         parents = list(range(len(tokens))) if self.parents is None else self.parents[request][root]
-        probabilities = None if self.probabilities is None else self.probabilities[request, root]
-        return Draft(tokens, parents, probabilities, depth), self.states[request, root]
+        if self.probabilities is not None:
+            sampled = self.probabilities[request, root, : len(tokens)]
+            probabilities = F.pad(sampled, (0, 0, 0, len(tokens) - len(sampled)))
+        return Draft(tokens, parents, probabilities, depth), self.states[request, root, : len(tokens)]
 
 
-def grow(batch: Batch, roots: Rows) -> Drafts:
+def grow(batch: Batch, roots: Rows, paths: list[Path]) -> Drafts:
     """All depths in one go, for when the verifier is waiting."""
+    settings = batch.settings
+    if not settings.drafter_alone:  # the host has a part in each depth, so they cannot be one CUDA graph
+        return Growth(batch, roots, paths).finish().drafts()
 
     def work(view: View, seeds: Tensor, *rows: Tensor) -> tuple:
-        return Growth(replace(batch, view=view, seeds=seeds), Rows(*rows)).finish().prune()
+        return Growth(replace(batch, view=view, seeds=seeds), Rows(*rows), paths).finish().prune()
 
-    settings = batch.settings
     tail = roots.sight.shape[-1] + roots.state.shape[1] * (settings.depth - 1) * settings.width
     return Drafts(*batch.view.repeatable(repr(settings), tail, work, batch.seeds, *roots))

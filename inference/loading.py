@@ -7,7 +7,7 @@ import torch
 from foredraft.inference.verifier import Verifier
 from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint
 from foredraft.models.drafter import Drafter
-from foredraft.models.hardware import DTYPES, make_current, return_freed_memory
+from foredraft.models.hardware import DTYPES, choose_dtype, make_current, return_freed_memory
 from foredraft.models.source import Source
 from foredraft.models.speed import speed_up, use_huge_pages
 from foredraft.models.target import load_target
@@ -23,20 +23,20 @@ def load_verifier(
 ) -> Verifier:
     """`devices` is the setting `target.devices`, and `taken` the speculator's device, if there is one."""
     make_current(device)
-    target = load_target(source, DTYPES[dtype], device, devices, taken)
-    _make_ready(target, compile)
+    target = load_target(source, DTYPES[choose_dtype(dtype, device)], device, devices, taken)
+    _make_ready(target, compile, lossy=False)
     return Verifier(target)
 
 
 def load_drafter(
     checkpoint: Checkpoint | LanguageModelCheckpoint, dtype: str, device: torch.device, compile: bool
 ) -> Drafter:
-    drafter = checkpoint.load(DTYPES[dtype], device)
-    _make_ready(drafter, compile)
+    drafter = checkpoint.load(DTYPES[choose_dtype(dtype, device)], device)
+    _make_ready(drafter, compile, lossy=dtype == "auto")
     return drafter
 
 
-def _make_ready(model: torch.nn.Module, compile: bool) -> None:
-    speed_up(model, compile)
+def _make_ready(model: torch.nn.Module, compile: bool, lossy: bool) -> None:
+    speed_up(model, compile, lossy)
     return_freed_memory()
     use_huge_pages(model)

@@ -1,51 +1,73 @@
-"""What followed the text's last tokens when they occurred before. It is the fast fallback, and helps to guess."""
+"""What followed the text's last tokens when they occurred before: for drafts, guesses and the fast fallback."""
 
-from itertools import count
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from foredraft.inference.messages import Draft
 from foredraft.inference.settings import DecodeSettings
 
-LONGEST_MATCH = 3
-SIZES = range(1, LONGEST_MATCH + 1)
+LONGEST_MATCH = 12
+
+
+class Match(NamedTuple):
+    """A token that followed an earlier occurrence of the text's last tokens."""
+
+    token: int
+    length: int  # how many of the last tokens occurred before it
+    count: int  # how often it followed those
+    rivals: int  # how often another token did
+    distance: int  # in tokens, from its latest occurrence after them to the end of the text
 
 
 class Lookup:
-    """A request's text, with an index of its n-grams that is brought up to date only when it is asked."""
+    """A request's text, as a string with one character a token, so that searching it runs in C."""
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self._followers: dict[tuple[int, ...], int] = {}
-        self._indexed = 1
+    def __init__(self, tokens: Iterable[int] = ()) -> None:
+        self.text = _spelled(tokens)
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*map(ord, self.text)]
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self.text += _spelled(tokens)
+
+    def matches(self, path: Iterable[int] = (), most: float = math.inf) -> list[Match]:
+        """What may follow the text and then `path`. Longer matches come first, and each token stands once."""
+        text, latest = self.text + _spelled(path), {}
+        end = len(text) - 1
+        for length in range(1, min(LONGEST_MATCH, end) + 1):
+            if (start := text.rfind(text[-length:], 0, end)) < 0:
+                break
+            end = start + length  # a longer match cannot end later
+            latest[text[end]] = length, end
+        found = []
+        for token, (length, position) in sorted(latest.items(), key=lambda item: -item[1][0]):
+            if len(found) < most:
+                count = text.count(text[-length:] + token)
+                rivals = max(text.count(text[-length:], 0, -1) - count, 0)
+                found.append(Match(ord(token), length, count, rivals, len(text) - position))
+        return found
 
     def continuation(self, length: int) -> list[int]:
-        tokens = self.tokens
-        start = next(filter(None, reversed(self._matches(tokens[-LONGEST_MATCH:]))), len(tokens) - 1)
-        return (tokens[start : start + length] * length)[:length]  # a match near the end suggests a loop
+        """By the longest match at each step. Without one, the last token again."""
+        path: list[int] = []
+        for _ in range(length):
+            found = self.matches(path, most=1)
+            path.append(found[0].token if found else path[-1] if path else ord(self.text[-1]))
+        return path
 
     def draft(self, settings: DecodeSettings) -> Draft:
-        """A chain. Its last node is repeated up to the size of a tree, so that it fits into their batch."""
-        depth = settings.depth
-        tokens, spare = self.continuation(depth), settings.size - depth
-        return Draft(tokens + tokens[-1:] * spare, [*range(depth)] + [depth - 1] * spare)
+        """A chain. If drafts may vary in length, it is as long as the match that it continues."""
+        length = settings.depth
+        if settings.cutoffs:
+            length = min(length, max((match.length for match in self.matches(most=1)), default=1))
+        return Draft(self.continuation(length), [*range(length)])
 
-    def repeats(self, draft: Draft) -> list[list[int]]:
-        """[nodes, sizes]: the token that last followed the 1, 2, ... tokens which end at each node, or -1.
 
-        A token stands only at its longest match.
-        """
-        ends = [self.tokens[-LONGEST_MATCH:]]
-        for token, parent in zip(draft.tokens, draft.parents, strict=True):
-            ends.append([*ends[parent], token][-LONGEST_MATCH:])
-        found = ([self.tokens[at] if at else -1 for at in self._matches(end)] for end in ends)
-        return [[-1 if token in row[size:] else token for size, token in enumerate(row, 1)] for row in found]
-
-    def _matches(self, end: list[int]) -> list[int | None]:
-        """The latest position after the last 1, 2, ... tokens of `end`."""
-        if self._indexed < len(self.tokens):
-            for size in SIZES:
-                first = max(self._indexed, size)
-                known = self.tokens[first - size : -1]
-                grams = zip(*(known[offset:] for offset in range(size)), strict=False)
-                self._followers.update(zip(grams, count(first)))
-            self._indexed = len(self.tokens)
-        return [self._followers.get(tuple(end[-size:])) for size in SIZES]
+def _spelled(tokens: Iterable[int]) -> str:
+    return "".join(map(chr, tokens))

@@ -13,6 +13,8 @@ from foredraft.inference.settings import DecodeSettings
 
 log = logging.getLogger(__name__)
 
+JOINING_AT_ONCE = 16  # requests, so that the first tokens of a large batch do not wait for all its prompts
+
 
 class SpeculatorLost(Exception):
     """The speculator died or hangs. The answers do not depend on it."""
@@ -61,7 +63,7 @@ def decode(
     try:
         while waiting or active:
             if waiting and len(active) < rows:
-                served = [waiting.popleft() for _ in range(min(rows - len(active), len(waiting)))]
+                served = [waiting.popleft() for _ in range(min(rows - len(active), len(waiting), JOINING_AT_ONCE))]
                 verdicts = verifier.join(active, served)
                 active += served
                 for answer, verdict in zip(served, verdicts, strict=True):
@@ -78,7 +80,7 @@ def decode(
                 verdicts = verifier.verify(active, drafts)
                 for answer, draft, verdict in zip(active, drafts, verdicts, strict=True):
                     given = _extend(answer, verdict.tokens)
-                    if draft.tokens:
+                    if draft is not NO_DRAFT:
                         answer.rounds.append(Round(draft.tokens, given - 1, draft.depth, draft.hit))
                 if speculator:
                     if trace is not None and drafts[0].tokens:
@@ -94,6 +96,7 @@ def decode(
                 answer.latency += elapsed
             for answer in served:
                 answer.seconds += elapsed / len(served)
+                answer.prefill_seconds = answer.prefill_seconds or answer.seconds
                 if answer.done:
                     del latest[answer.index]
             clock += elapsed

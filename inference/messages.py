@@ -35,12 +35,31 @@ class Draft(NamedTuple):
 
     tokens: list[int]
     parents: list[int]  # the node that each token follows; a chain has 0, 1, 2, ...
-    probabilities: Tensor | None = None  # [tokens, draft vocabulary], if the tokens were sampled
+    probabilities: Tensor | None = None  # [tokens, draft vocabulary], if sampled; a copied token has zeros
     depth: int | None = None  # the drafter's depth at the first tokens; None if it had no part in them
     hit: bool | None = None  # None if no outcome was guessed for this round
 
 
-NO_DRAFT = Draft([], [])
+NO_DRAFT = Draft([], [])  # there is no speculator
+EMPTY_DRAFT = Draft([], [], depth=0)  # there is one, and drafting does not pay. That counts as a round
+
+
+def padded(drafts: list[Draft]) -> list[Draft]:
+    """All of the largest one's size. The padding hangs from node 0, so that no real node sees it."""
+    size = max(len(draft.tokens) for draft in drafts)
+    blanks = [[0] * (size - len(draft.tokens)) for draft in drafts]
+    return [
+        draft._replace(tokens=draft.tokens + blank, parents=draft.parents + blank) if blank else draft
+        for draft, blank in zip(drafts, blanks, strict=True)
+    ]
+
+
+def node_paths(draft: Draft) -> list[list[int]]:
+    """For each node, the tokens that lead to it."""
+    paths: list[list[int]] = [[]]
+    for token, parent in zip(draft.tokens, draft.parents, strict=True):
+        paths.append([*paths[parent], token])
+    return paths
 
 
 class Verdict(NamedTuple):
@@ -78,6 +97,7 @@ class Answer:
     done: bool = False
     seconds: float = 0.0  # its share of the batch's time
     latency: float = 0.0  # from joining the batch to its last token
+    prefill_seconds: float = 0.0  # of `seconds`, up to its first token
 
     @property
     def length(self) -> int:

@@ -20,6 +20,11 @@ def tokens_per_round(answers: Iterable[Answer]) -> float | None:
     return _share(sum(each.accepted + 1 for each in rounds), len(rounds))
 
 
+def drafted_per_round(answers: Iterable[Answer]) -> float | None:
+    rounds = [each for answer in answers for each in answer.rounds]
+    return _share(sum(len(each.draft) for each in rounds), len(rounds))
+
+
 def hit_rate(answers: Iterable[Answer]) -> float | None:
     """The share of outcomes that were among those chosen. An answer's last outcome is never looked up."""
     hits = [each.hit for answer in answers for each in answer.rounds if each.hit is not None]
@@ -31,12 +36,19 @@ def tokens_per_second(answers: Sequence[Answer]) -> float:
 
 
 def acceptance_by_position(rounds: Sequence[Round], k: int) -> dict[str, list[float | None]]:
-    """Cumulative: of all rounds. Conditional: of the rounds that accepted all positions before."""
-    reached = [sum(each.accepted >= position for each in rounds) for position in range(k + 1)]
+    """Cumulative: of all rounds. Conditional: of the rounds that drafted it, and accepted all positions before."""
+    positions = range(1, k + 1)
+    accepted = [sum(each.accepted >= position for each in rounds) for position in positions]
+    tried = [sum(_tried(each, k) >= position for each in rounds) for position in positions]
     return {
-        "cumulative": [_share(count, len(rounds)) for count in reached[1:]],
-        "conditional": [_share(count, before) for before, count in pairwise(reached)],
+        "cumulative": [_share(count, len(rounds)) for count in accepted],
+        "conditional": [_share(count, before) for count, before in zip(accepted, tried, strict=True)],
     }
+
+
+def _tried(each: Round, k: int) -> int:
+    """How many positions of a round's draft the target judged."""
+    return min(each.accepted + 1, len(each.draft), k)
 
 
 def acceptance_by_depth(rounds: Sequence[Round], k: int) -> list[dict[str, Any]]:
@@ -45,7 +57,7 @@ def acceptance_by_depth(rounds: Sequence[Round], k: int) -> list[dict[str, Any]]
     accepted: Counter[int] = Counter()
     for each in rounds:
         if each.depth is not None:
-            tried.update(range(each.depth, each.depth + min(each.accepted + 1, k)))
+            tried.update(range(each.depth, each.depth + _tried(each, k)))
             accepted.update(range(each.depth, each.depth + each.accepted))
     return [{"depth": depth, "rate": accepted[depth] / tried[depth], "count": tried[depth]} for depth in sorted(tried)]
 
@@ -90,6 +102,8 @@ def summarize(answers: Sequence[Answer], settings: DecodeSettings, baseline: Seq
     if mode != "ar":
         k, rounds = settings.depth, [each for answer in answers for each in answer.rounds]
         figures |= {"k": k, "rounds": len(rounds), "tokens_per_round": tokens_per_round(answers)}
+        figures["drafted_per_round"] = drafted_per_round(answers)
+        figures["cutoffs"] = settings.cutoffs
         figures["acceptance_by_position"] = acceptance_by_position(rounds, k)
         figures["acceptance_by_depth"] = acceptance_by_depth(rounds, k)
         figures["by_context"] = tokens_per_round_by_context(answers)

@@ -144,16 +144,18 @@ def _batch_sizes(figure: Figure, groups: list[dict[str, Any]]) -> None:
 
 def _sweep(figure: Figure, rows: list[dict[str, Any]]) -> None:
     """Along the first setting that varies, with a line for each combination of the others."""
-    varied = [key for key in ("budget", "k", "fanout", "glue") if len({row[key] for row in rows}) > 1]
+    ssd = [row for row in rows if row["mode"] == "ssd"]
+    varied = [key for key in ("budget", "k", "fanout", "glue") if len({row.get(key) for row in ssd or rows}) > 1]
     along, *others = varied or ["k"]
     lines: dict[str, list[dict[str, Any]]] = {}
-    for row in sorted(rows, key=lambda row: row[along]):
-        lines.setdefault(", ".join(f"K={row[key]}" if key == "k" else row[key] for key in others), []).append(row)
-    keys = [key for key in ("tokens_per_round", "hit_rate") if any(row[key] is not None for row in rows)]
+    for row in sorted((row for row in rows if along in row), key=lambda row: row[along]):
+        names = [f"K={row[key]}" if key == "k" else row[key] for key in ("mode", *others) if key in row]
+        lines.setdefault(", ".join(names), []).append(row)
+    keys = [key for key in ("hit_rate", "tokens_per_round", "projected_speedup") if any(row.get(key) for row in rows)]
     for key, axes in zip(keys, figure.subplots(1, len(keys), squeeze=False).flat, strict=True):
         for index, (label, line) in enumerate(lines.items()):
             marker = "os^D"[index // 10 % 4]  # the colours repeat after ten
-            axes.plot([str(row[along]) for row in line], [row[key] for row in line], marker=marker, label=label)
+            axes.plot([str(row[along]) for row in line], [row.get(key) for row in line], marker=marker, label=label)
         axes.set(xlabel=COLUMNS[along][0], ylabel=COLUMNS[key][0])
     if 1 < len(lines) <= 40:  # any more would look alike, and the table has them all
         figure.legend(handles=axes.lines, loc="outside right upper", ncols=1 + len(lines) // 15)

@@ -49,7 +49,7 @@ class Clairvoyant(Speculator):
         if ahead := self.ahead:
             outcomes = {verdict.request: [verdict.node, verdict.tokens[-1]] for verdict in verdicts}
             real = send([[outcomes.get(request, [0, 0])] for request in self.texts], self.runner.device)
-            self.ahead = SpeculationCache(ahead.batch, list(self.texts), ahead.glue, *real.unbind(-1))
+            self.ahead = SpeculationCache(ahead.batch, ahead.drafts, ahead.glue, *real.unbind(-1))
         return super().propose(verdicts)
 
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from foredraft.inference.conclusion import conclusion
 from foredraft.inference.plots import FEW, WORK_COLORS, plots
-from foredraft.inference.table import Results, cautions, conditions, printable, remarks, tables
+from foredraft.inference.table import Results, cautions, printable, remarks, tables
 
 
 def render(template: str, **values: object) -> str:
@@ -18,7 +19,7 @@ def render_report(results: Results) -> str:
     return render(
         "report.html",
         results=results,
-        conditions=conditions(results),
+        conclusion=conclusion(results),
         cautions=cautions(results),
         remarks=remarks(results),
         tables=tables(results),

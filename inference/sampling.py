@@ -78,6 +78,7 @@ def choose(
 
     Against a fixed proposal that is a plain sample, which matches a drafted x with chance p(x). Against one
     drawn from q it is x with chance min(1, p(x) / q(x)), and otherwise a sample of what p has more than q.
+    A copied token is a fixed proposal, and its row of q is all zeros.
     """
     keys = noise.keys(seeds, positions)
     if vocabulary is None or all(draft.probabilities is None for draft in drafts):
@@ -86,7 +87,7 @@ def choose(
     q = torch.zeros_like(p)
     for row, draft in enumerate(drafts):
         if draft.probabilities is not None:
-            q[row, :-1, vocabulary] = draft.probabilities.to(q.device)
+            q[row, : len(draft.probabilities), vocabulary] = draft.probabilities.to(q.device)
     proposed = F.pad(send([draft.tokens for draft in drafts], p.device), (0, 1))[..., None]
     p_proposed, q_proposed = p.gather(-1, proposed)[..., 0], q.gather(-1, proposed)[..., 0]
     luck = noise.uniform(noise.keys(seeds, positions, noise.ACCEPT))

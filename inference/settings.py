@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
-from foredraft.models.hardware import DTYPES
+from foredraft.models.hardware import DTYPE_CHOICES
 
 MODES = ("ar", "sd", "ssd")
 FANOUTS = ("ranked", "drafter", "geometric", "uniform")
+USUAL_K = 5  # what `auto` stands for where one number is needed
 LONGEST_DRAFT = 32
 LARGEST_TREE = 256
 LARGEST_BUDGET = 4096
@@ -16,8 +17,8 @@ LARGEST_BUDGET = 4096
 
 @dataclass
 class DecodeSettings:
-    mode: str = "ssd"
-    k: int | str = 5  # depth of a draft, or auto
+    mode: str = "auto"  # the fastest of ar, sd and ssd on this hardware
+    k: int | str = "auto"  # depth of a draft; auto makes each chain as long as pays
     width: int = 1  # above 1, drafts are trees that keep this many nodes growing at each depth
     nodes: int | None = None  # tokens in a tree; null is k * width
     budget: int | str = 16  # outcomes drafted ahead in a round of ssd, or auto
@@ -31,21 +32,25 @@ class DecodeSettings:
     cache_aware: float = 1.0  # Saguaro's C
     max_new_tokens: int = 128
     batch_size: int = 1
-    dtype: str = "bfloat16"
+    dtype: str = "auto"  # what is fast on the device
     speculator_device: str | None = None  # null: the accelerator after the target's, or else the target's
     speculator_cores: int | None = None  # null: a quarter
     timeout: float = 10.0  # seconds that the verifier waits for a draft before it goes on alone
     service: Any = None  # under ssd, the address of a `foredraft serve`, or a list of its replicas
     service_keys: str | None = None  # a folder with service.key and verifier.key_secret
     service_timeout: float = 0.5  # like timeout, which is for a process of our own
+    copy: bool = True  # whether drafts may copy from the text
+    # For a chain's second, third, ... token: the least chance of being accepted at which it is drafted. k=auto
+    # measures them. Not compared, so that a service batches verifiers that differ only here.
+    cutoffs: list[float] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        require_choice("decode.mode", self.mode, *MODES)
+        require_choice("decode.mode", self.mode, "auto", *MODES)
         require_choice("decode.fanout", self.fanout, *FANOUTS)
         require_choice("decode.glue", self.glue, "carried", "fresh")
         require_choice("decode.fallback", self.fallback, "auto", "redraft", "fast")
         require_choice("decode.sampler", self.sampler, "shared", "rejection")
-        require_choice("decode.dtype", self.dtype, *DTYPES)
+        require_choice("decode.dtype", self.dtype, *DTYPE_CHOICES)
         for key, value, most in ("k", self.k, LONGEST_DRAFT), ("budget", self.budget, LARGEST_BUDGET):
             valid = value == "auto" or (isinstance(value, int) and 1 <= value <= most)
             require(valid, f"decode.{key}", value, f"auto, or at least 1 and at most {most}")
@@ -59,6 +64,11 @@ class DecodeSettings:
         if self.service is not None:
             self._check_service()
         self._check_tree()
+        if self.cutoffs is not None:
+            valid = 0 < len(self.cutoffs) < LONGEST_DRAFT and all(0 <= cutoff <= 1 for cutoff in self.cutoffs)
+            require(valid, "decode.cutoffs", self.cutoffs, f"1 to {LONGEST_DRAFT - 1} chances from 0 to 1")
+            chain = self.k != "auto" and self.width == 1
+            require(chain, "decode.cutoffs", self.cutoffs, "null, unless decode.k is a number and decode.width=1")
         if self.cache_aware < 1 and not self.samples_drafts:
             raise ForedraftError(
                 f"decode.cache_aware={self.cache_aware} needs sampled drafts: "
@@ -68,16 +78,11 @@ class DecodeSettings:
     def _check_service(self) -> None:
         named = len(self.replicas) > 0 and all(isinstance(address, str) for address in self.replicas)
         require(named, "decode.service", self.service, "HOST:PORT or ipc://PATH, or a list of those")
-        for key, value in ("k", self.k), ("budget", self.budget):
-            require(value != "auto", f"decode.{key}", value, "a number: decode.service cannot be timed from here")
+        require(self.budget != "auto", "decode.budget", "auto", "a number: decode.service cannot be timed from here")
 
     def _check_tree(self) -> None:
-        if self.k == "auto":
-            if self.width > 1 or self.nodes is not None:
-                raise ForedraftError("decode.k=auto chooses a chain: it needs decode.width=1 and decode.nodes=null")
-            return
         most = min(self.width + (self.depth - 1) * self.width**2, LARGEST_TREE)
-        rule = f"from {self.k} to {most} with decode.k={self.k} and decode.width={self.width}"
+        rule = f"from {self.depth} to {most} with decode.k={self.depth} and decode.width={self.width}"
         require(self.depth <= self.size <= most, "decode.nodes", self.size, rule)
 
     @property
@@ -86,8 +91,18 @@ class DecodeSettings:
 
     @property
     def depth(self) -> int:
-        """K, once calibration has replaced `auto`."""
-        return int(self.k)
+        """K. Where calibration has not replaced `auto`, the usual one."""
+        return USUAL_K if self.k == "auto" else int(self.k)
+
+    @property
+    def chooses_k(self) -> bool:
+        """A tree keeps the usual depth."""
+        return self.k == "auto" and self.width == 1 and self.nodes is None
+
+    @property
+    def drafter_alone(self) -> bool:
+        """Whether drafts are what other runtimes make of the drafter: nothing copied, and all of one length."""
+        return not self.copy and not self.cutoffs
 
     @property
     def size(self) -> int:

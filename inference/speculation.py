@@ -5,7 +5,8 @@ from torch import Tensor
 
 from foredraft.inference.drafting import Batch, Rows
 from foredraft.inference.growth import Drafts, Growth, grow
-from foredraft.inference.messages import Draft, Verdict
+from foredraft.inference.messages import Draft, Verdict, node_paths, padded
+from foredraft.inference.paths import Path
 from foredraft.models.hardware import send
 
 
@@ -18,18 +19,18 @@ class SpeculationCache:
     """Filled best first, in waves, for as long as the verifier takes. A draft is the same however late it is
     finished, so timing decides how long a hit takes, and never what it holds."""
 
-    def __init__(self, batch: Batch, requests: list[int], glue: Rows, nodes: Tensor, tokens: Tensor) -> None:
-        """`nodes` and `tokens` are the outcomes, [requests, budget]."""
-        self.batch, self.glue, self.nodes, self.tokens = batch, glue, nodes, tokens
+    def __init__(self, batch: Batch, drafts: dict[int, Draft], glue: Rows, nodes: Tensor, tokens: Tensor) -> None:
+        """`drafts` are being verified, by request. `nodes` and `tokens` are their outcomes, [requests, budget]."""
+        self.batch, self.drafts, self.glue, self.nodes, self.tokens = batch, drafts, glue, nodes, tokens
         self.wave = wave_size(nodes.device)
         self.waves: list[Drafts] = []
         self.growing: Growth | None = None
+        self.accepted = [node_paths(draft) for draft in padded(list(drafts.values()))]
+        self.outcomes: list[list[list[int]]] = torch.stack([nodes, tokens], -1).tolist()
         self.places = {
             (request, *outcome): (row, rank)
-            for row, (request, outcomes) in enumerate(
-                zip(requests, torch.stack([nodes, tokens], -1).tolist(), strict=True)
-            )
-            for rank, outcome in enumerate(outcomes)
+            for row, (request, outcomes) in enumerate(zip(drafts, self.outcomes, strict=True))
+            for rank, outcome in reversed(list(enumerate(outcomes)))  # of equal outcomes, the first counts
         }
 
     @property
@@ -42,9 +43,10 @@ class SpeculationCache:
             self.growing.step()
         else:
             ranks = slice(len(self.waves) * self.wave, (len(self.waves) + 1) * self.wave)
-            self.growing = Growth(self.batch, self._roots(self.nodes[:, ranks], self.tokens[:, ranks]))
+            paths = [self._path(row, *outcome) for row, own in enumerate(self.outcomes) for outcome in own[ranks]]
+            self.growing = Growth(self.batch, self._roots(self.nodes[:, ranks], self.tokens[:, ranks]), paths)
         if self.growing.done:
-            self.waves.append(Drafts(*self.growing.prune()))
+            self.waves.append(self.growing.drafts())
             self.growing = None
 
     def place(self, verdict: Verdict) -> tuple[int, int] | None:
@@ -55,7 +57,7 @@ class SpeculationCache:
         return rank < len(self.waves) * self.wave
 
     def look_up(self, verdicts: list[Verdict]) -> dict[int, tuple[Draft, Tensor]]:
-        """By request: the draft of each hit, and its nodes' states."""
+        """By request: the draft of each hit, and its nodes' states. The texts must not hold the verdicts yet."""
         hits, late = {}, []
         for verdict in verdicts:
             if place := self.place(verdict):
@@ -73,9 +75,14 @@ class SpeculationCache:
         """Drop every branch but the one that each row needs."""
         index = send([ranks.get(row, 0) for row in range(len(self.nodes))], self.nodes.device)
         if self.growing and all(rank // self.wave == len(self.waves) for rank in ranks.values()):
-            return Drafts(*self.growing.narrow(index % self.wave).finish().prune())
+            return self.growing.narrow(index % self.wave).finish().drafts()
         nodes, tokens = (outcomes.gather(1, index[:, None]) for outcomes in (self.nodes, self.tokens))
-        return grow(self.batch, self._roots(nodes, tokens))
+        paths = [self._path(row, *own[ranks.get(row, 0)]) for row, own in enumerate(self.outcomes)]
+        return grow(self.batch, self._roots(nodes, tokens), paths)
+
+    def _path(self, row: int, node: int, bonus: int) -> Path:
+        anchor = self.batch.paths[row]
+        return Path(anchor.text, anchor.cutoffs, [*self.accepted[row][node], bonus])
 
     def _roots(self, nodes: Tensor, tokens: Tensor) -> Rows:
         return self.batch.extend(self.glue, nodes, tokens, forks=True)

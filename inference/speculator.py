@@ -7,15 +7,15 @@ from time import perf_counter
 from torch import Tensor
 
 from foredraft.inference.drafting import Batch, DraftRunner, Rows
-from foredraft.inference.fanout import Candidates, Guesses
+from foredraft.inference.fanout import Guesses
 from foredraft.inference.growth import grow
 from foredraft.inference.lookup import Lookup
-from foredraft.inference.messages import Draft, Span, Verdict
+from foredraft.inference.messages import Draft, Span, Verdict, node_paths, padded
+from foredraft.inference.paths import Path
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculation import SpeculationCache, wave_size
 from foredraft.models.drafter import Drafter
-from foredraft.models.errors import ForedraftError, require
-from foredraft.models.hardware import send
+from foredraft.models.errors import require
 
 
 class Speculator:
@@ -47,12 +47,13 @@ class Speculator:
     def propose(self, verdicts: list[Verdict]) -> list[Draft]:
         """`verdicts` has one entry for each request in the batch. Those that it lacks have left."""
         guessed = self.texts.keys() if self.ahead else ()
+        hits = self.ahead.look_up(verdicts) if self.ahead else {}
         self.texts = {verdict.request: self.texts.get(verdict.request) or Lookup() for verdict in verdicts}
         for verdict in verdicts:
-            self.texts[verdict.request].tokens += verdict.tokens
+            self.texts[verdict.request].extend(verdict.tokens)
         self.verdicts, self._repaired = verdicts, None
+        self.cutoffs = [self.settings.cutoffs] * len(verdicts)
 
-        hits = self.ahead.look_up(verdicts) if self.ahead else {}
         fast = self.fast_from is not None and len(verdicts) >= self.fast_from
         requests = [verdict.request for verdict in verdicts]
         rows = [
@@ -80,35 +81,33 @@ class Speculator:
         """The likeliest outcomes of the drafts just sent, none of them drafted yet."""
         batch, anchors = self._repair()
         saved = [states if self.settings.glue == "carried" else None for states in self.states]
-        glue, tokens, parents = batch.glue(anchors, self.sent, saved)
-        columns = self.runner.columns
-        found = Candidates(glue.logits, self.vocabulary.expand(len(tokens), -1), columns[tokens])
-        if self.settings.fanout == "ranked":
-            repeats = [text.repeats(draft) for text, draft in zip(self.texts.values(), self.sent, strict=True)]
-            found = found.with_repeats(send(repeats, tokens.device), columns, tokens, parents)
-        found = found._replace(logits=batch.foresee(glue._replace(logits=found.logits), found.ids[:, None]))
-        guesses = Guesses.make(found, parents, glue.sight, self.guess_count())
+        glue = batch.glue(anchors, self.sent, saved)
+        texts = [text if self.settings.fanout == "ranked" else None for text in self.texts.values()]
+        drafts = zip(texts, padded(self.sent), strict=True)
+        paths = [Path(text, before=tokens) for text, draft in drafts for tokens in node_paths(draft)]
+        count = self.guess_count()
+        found = self.runner.candidates(batch.foresee(glue), paths, count + self.settings.width)
+        guesses = Guesses.make(self.sent, found, count, self.runner.device)
         outcomes = guesses.best(self.score(guesses), int(self.settings.budget))
-        return SpeculationCache(batch, list(self.texts), glue, *outcomes)
+        return SpeculationCache(batch, dict(zip(self.texts, self.sent, strict=True)), glue, *outcomes)
 
     def guess_count(self) -> int:
         """Guesses at each node: one node may get the whole budget."""
         return int(self.settings.budget)
 
     def score(self, guesses: Guesses) -> Tensor:
-        profile = self.drafter.profile
+        profile = self.runner.profile
         if self.settings.fanout == "uniform":
             return guesses.uniform()
-        if profile is None:
-            raise ForedraftError(f"decode.fanout={self.settings.fanout} needs a drafter that has been validated")
         if self.settings.fanout == "geometric":
             return guesses.geometric(profile)
-        return guesses.ranked(profile.temperature, profile.acceptance if self.settings.samples_drafts else 0.0)
+        return guesses.ranked(profile.acceptance if self.settings.samples_drafts else 0.0)
 
     def _repair(self) -> tuple[Batch, Rows]:
         if self._repaired is None:
-            ends = [len(text.tokens) for text in self.texts.values()]
-            self._repaired = self.runner.repair(self.verdicts, ends, self.settings)
+            texts = zip(self.texts.values(), self.cutoffs, strict=True)
+            paths = [Path(text if self.settings.copy else None, cutoffs) for text, cutoffs in texts]
+            self._repaired = self.runner.repair(self.verdicts, [*map(len, self.texts.values())], paths, self.settings)
         return self._repaired
 
     def redraft(self, rows: list[int]) -> dict[int, tuple[Draft, Tensor]]:
@@ -116,7 +115,8 @@ class Speculator:
             return {}
         with self.timed("draft"):
             batch, anchors = self._repair()
-            drafts = grow(*batch.only(rows, anchors))
+            batch, anchors = batch.only(rows, anchors)
+            drafts = grow(batch, anchors, batch.paths)
             return {self.verdicts[row].request: drafts.get(place, 0, 0) for place, row in enumerate(rows)}
 
     @contextmanager

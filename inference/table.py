@@ -1,7 +1,6 @@
 """An evaluation's tables and sentences, built once for both the terminal and the page."""
 
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
@@ -26,7 +25,9 @@ COLUMNS = {
     "tokens_per_second": ("tokens a second", "{:.1f}"),
     "seconds_per_token": ("seconds a token", "{:.4f}"),
     "speedup": ("speed-up", "{:.2f}x"),
+    "projected_speedup": ("projected speed-up", "{:.2f}x"),
     "tokens_per_round": ("tokens a round", "{:.2f}"),
+    "drafted_per_round": ("drafted a round", "{:.1f}"),
     "hit_rate": ("hit rate", "{:.2f}"),
 }
 FIGURES = ("mode", "tokens_per_second", "speedup", "tokens_per_round", "hit_rate")
@@ -44,12 +45,6 @@ class Table:
     rows: list[list[Cell]]
 
 
-def format_results(results: Results) -> str:
-    speed, setup, *others = map(plain, tables(results).values())
-    heading = f"{printable(results['target'])}\n{conditions(results)}"
-    return "\n\n".join([heading, speed, *cautions(results), setup, "\n".join(remarks(results)), *others])
-
-
 def tables(results: Results) -> dict[str, Table]:
     """Those that have rows, the two that every evaluation has first."""
     hardware, steady = results["settings"]["hardware"], results["without_loops"]
@@ -63,7 +58,7 @@ def tables(results: Results) -> dict[str, Table]:
     contexts = [{"mode": mode["mode"], **row} for mode in placed for row in mode.get("by_context", [])]
     found = {
         "modes": make_table("Speed, with 95% intervals" if results["prompts"] > 1 else "Speed", placed, *FIGURES),
-        "setup": make_table("Setup", placed, "mode", "k", "budget", "hardware"),
+        "setup": make_table("Setup", placed, "mode", "k", "drafted_per_round", "budget", "hardware"),
         "categories": make_table("By category", categories, "category", "prompts", *FIGURES),
         "without_loops": make_table(
             f"Without looping answers ({steady['prompts']} of {results['prompts']} prompts)",
@@ -82,24 +77,19 @@ def tables(results: Results) -> dict[str, Table]:
 
 def conditions(results: Results) -> str:
     decode, prompts = results["settings"]["decode"], results["prompts"]
+    copying = "" if decode["copy"] else ", no copying"
     sampling = f"temperature {decode['temperature']:g}" if decode["temperature"] else "greedy"
     trees = f", trees of width {decode['width']}" if decode["width"] > 1 else ""
     return (
         f"{prompts} {'prompt' if prompts == 1 else 'prompts'}, max_new_tokens={decode['max_new_tokens']}, "
-        f"{sampling}, {decode['dtype']}, batch size {decode['batch_size']}{trees}"
+        f"{sampling}, {results['settings']['dtype']}, batch size {decode['batch_size']}{trees}{copying}"
     )
 
 
 def cautions(results: Results) -> list[str]:
     """What a reader must not miss."""
-    speeds = {row["mode"]: row["tokens_per_second"] for row in _rows(results["modes"])}
-    losses = [
-        f"{mode} is slower than {simpler} by {1 - speeds[mode] / speeds[simpler]:.1%}"
-        for simpler, mode in combinations(speeds, 2)
-        if speeds[mode] < speeds[simpler]
-    ]
     lost = "Warning: the speculator was lost during the run, so the ssd figures include rounds decoded without it."
-    return ([lost] if results["speculator_lost"] else []) + ([f"In this run {'; '.join(losses)}."] if losses else [])
+    return [lost] if results["speculator_lost"] else []
 
 
 def remarks(results: Results) -> list[str]:
@@ -134,6 +124,8 @@ def _cell(row: dict[str, Any], key: str, form: str | None) -> Cell:
         return Cell("")
     if row[key] is None:
         return Cell("n/a")
+    if key == "k" and row.get("cutoffs"):
+        return Cell(f"up to {row[key]}")
     if not form:
         return Cell(printable(str(row[key])))
     ends = [form.removesuffix("x").format(end) for end in row.get("intervals", {}).get(key, [])]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foredraft.inference.cache import Cache
-from foredraft.inference.messages import NO_DRAFT, Answer, Draft, Request, Verdict, lineages
+from foredraft.inference.messages import NO_DRAFT, Answer, Draft, Request, Verdict, lineages, padded
 from foredraft.inference.sampling import accept, argmax, choose
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.hardware import send
@@ -71,12 +71,13 @@ class Verifier:
 
     def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]:
         self.cache.arrange([answer.index for answer in active])
-        rows = [[answer.tokens[-1], *draft.tokens] for answer, draft in zip(active, drafts, strict=True)]
-        sight = lineages(drafts, self.device)
+        level = padded(drafts)
+        rows = [[answer.tokens[-1], *draft.tokens] for answer, draft in zip(active, level, strict=True)]
+        sight = lineages(level, self.device)
         view = self.cache.view([answer.length - 1 for answer in active])
         logits, taps = view.run(self.judge, sight, send(rows, self.device))
         verdicts = []
-        for row, chosen in enumerate(self._choose(logits, active, drafts, sight)):
+        for row, chosen in enumerate(self._choose(logits, active, level, sight)):
             answer, path = active[row], accept(drafts[row], chosen)
             if path[-1] < len(path):
                 own = taps[row, : len(path)]

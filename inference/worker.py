@@ -46,7 +46,7 @@ def _answer(channel: Channel, speculator: Speculator, kind: str, body: list) -> 
         return
     if kind == "begin":
         settings, profile, *room = body
-        speculator.drafter.profile = profile and Profile(**profile)
+        speculator.drafter.profile = profile and Profile.read(profile)
         speculator.begin(DecodeSettings(**settings), *room)
     else:
         speculator.end()

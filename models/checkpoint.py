@@ -87,7 +87,7 @@ class Checkpoint:
             self._check_sizes()
             self.taps = self.kind.choose_taps(self.settings, self.target.layers)
             notes = weights.notes() if own else {}
-            self.profile = Profile(**notes["profile"]) if notes.get("profile") else None
+            self.profile = Profile.read(notes["profile"]) if notes.get("profile") else None
             self.figures: dict[str, Any] = notes.get("figures", {})
             self._blank()
 

@@ -1,4 +1,4 @@
-"""One compiled block that serves every layer and shape, built ahead of time and kept on disk."""
+"""Compiled programs that serve every layer and shape, built ahead of time and kept on disk."""
 
 import hashlib
 import logging
@@ -17,6 +17,7 @@ from foredraft.models.attention import CachedAttention, ProductAttention
 from foredraft.models.errors import first_line
 from foredraft.models.hardware import cpu_info, describe
 from foredraft.models.layers import Block
+from foredraft.models.linears import HalfLinear
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ FEW_ROWS = {"cpu": 32, "cuda": 96}
 
 
 class Variant(NamedTuple):
-    attention: type[CachedAttention]
+    attention: type[CachedAttention] | None  # None for a stage without attention
     threaded: bool  # on a CPU, whether the work between the products is worth sharing out
 
 
@@ -35,11 +36,10 @@ def _variants(block: Block) -> tuple[Variant, Variant]:
         from foredraft.models.split_attention import SplitAttention  # Triton comes only with CUDA
 
         return Variant(SplitAttention, True), Variant(CachedAttention, True)
-    # A CPU's fused attention is quicker to start, and products to finish.
+    # In bfloat16, a CPU's fused attention is quicker to start, and products to finish.
     # A bias on the keys, as in Qwen2, makes scores too large to be rounded.
-    return Variant(CachedAttention, False), Variant(
-        ProductAttention if block.qkv.bias is None else CachedAttention, True
-    )
+    products = block.mlp_norm.weight.dtype == torch.bfloat16 and block.qkv.bias is None
+    return Variant(CachedAttention, False), Variant(ProductAttention if products else CachedAttention, True)
 
 
 class CompiledBlock(nn.Module):
@@ -57,21 +57,94 @@ class CompiledBlock(nn.Module):
         return program.run(inputs if beside is None else [*inputs, beside.contiguous()])[0]
 
 
-def compile_block(block: Block, rotary: int) -> nn.Module:
+class StagedBlock(nn.Module):
+    """A block whose products run in FBGEMM. A compiled program cannot call those, so the work between them is compiled
+    in stages."""
+
+    def __init__(self, block: Any, norm: Any, activation: Any, few: Any, many: Any) -> None:
+        super().__init__()
+        self.block, self.window = block, block.window
+        self.norm, self.activation, self.few, self.many = norm.run, activation.run, few.run, many.run
+        self.products = [linear.forward for linear in (block.qkv, block.out, block.mlp.gate_up, block.mlp.down)]
+        self.gains = [[*_weights(part).values()] for part in (block.attention_norm, _Attend(block), block.mlp_norm)]
+
+    def __call__(
+        self, x: Tensor, cos: Tensor, sin: Tensor, attention: CachedAttention, beside: Tensor | None
+    ) -> Tensor:
+        qkv, out, gate_up, down = self.products
+        attention_gain, head_gains, mlp_gain = self.gains
+        attend = self.few if attention.slots.numel() <= FEW_ROWS["cpu"] else self.many
+        x = x.contiguous()
+        normed = self.norm([*attention_gain, x])[0] if attention_gain else x
+        if beside is not None:
+            normed = torch.cat([beside, normed], dim=-1)
+        (mixed,) = attend([*head_gains, qkv(normed), cos, sin, *attention])
+        x = out(mixed).add_(x)
+        (normed,) = self.norm([*mlp_gain, x])
+        (gated,) = self.activation([gate_up(normed)])
+        return down(gated).add_(x)
+
+
+class _Attend(nn.Module):
+    """The stage of a block between its first two products."""
+
+    forward = Block.attend
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.sizes, self.q_norm, self.k_norm = block.sizes, block.q_norm, block.k_norm
+
+
+class Example(NamedTuple):
+    """An input of a program."""
+
+    shape: tuple[int, ...]
+    dynamic: tuple[int, ...] = (0, 1)
+    dtype: torch.dtype | None = None  # None: the model's
+
+
+def compile_block(block: Any, rotary: int) -> nn.Module:
     """`rotary` is the width of cos and sin. On other devices, or without a working compiler, the block as it is."""
-    if block.mlp_norm.weight.device.type not in FEW_ROWS:
+    like, sizes = block.mlp_norm.weight, block.sizes
+    if like.device.type not in FEW_ROWS:
         return block
-    programs = [_program(block, rotary, variant) for variant in _variants(block)]
+
+    def rows(*shape: int) -> Example:
+        return Example((2, 5, *shape))
+
+    span, group = 256, sizes.heads // sizes.kv_heads
+    context = [
+        rows(1, rotary),
+        rows(1, rotary),
+        Example((2, 2, sizes.kv_heads, 2 * span, sizes.head_dim), dynamic=(0, 3)),
+        rows()._replace(dtype=torch.long),
+        rows(group, span)._replace(dynamic=(0, 1, 3)),
+    ]
+    if any(isinstance(module, HalfLinear) for module in block.modules()):
+        unthreaded = Variant(None, False)
+        programs = [
+            _program(block.mlp_norm, like, [rows(sizes.hidden)], unthreaded, sizes.eps),
+            _program(block.mlp.activation, like, [rows(block.mlp.gate_up.out_features)], Variant(None, True), None),
+            *(
+                _program(_Attend(block), like, [rows(block.qkv.out_features), *context], variant, sizes)
+                for variant in _variants(block)
+            ),
+        ]
+        return StagedBlock(block, *programs) if all(programs) else block
+    beside = block.qkv.in_features - sizes.hidden
+    inputs = [rows(sizes.hidden), *context, *([rows(beside)] if beside else [])]
+    programs = [_program(block, like, inputs, variant, sizes) for variant in _variants(block)]
     return CompiledBlock(block, *programs) if all(programs) else block
 
 
 _programs: dict[Path, Any] = {}
 
 
-def _program(block: Block, rotary: int, variant: Variant) -> Any:
-    device, dtype = block.mlp_norm.weight.device, block.mlp_norm.weight.dtype
-    shapes = [(name, tensor.shape, tensor.is_mkldnn) for name, tensor in _weights(block).items()]
-    identity = repr((_environment(device), dtype, block.sizes, rotary, shapes, variant))
+def _program(module: nn.Module, like: Tensor, inputs: list[Example], variant: Variant, constants: object) -> Any:
+    """`like` gives the device and dtype, and `constants` all else that the module's code depends on."""
+    device = like.device
+    shapes = [(name, tensor.shape, tensor.is_mkldnn) for name, tensor in _weights(module).items()]
+    identity = repr((_environment(device), like.dtype, type(module), constants, inputs, shapes, variant))
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foredraft"
     path = home / f"block-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.pt2"
     if path not in _programs:
@@ -79,8 +152,8 @@ def _program(block: Block, rotary: int, variant: Variant) -> Any:
             home.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists():
-                    log.info("Compiling a layer of width %d; later runs reuse it", block.sizes.hidden)
-                    _build(path.with_suffix(".partial.pt2"), block, rotary, variant)
+                    log.info("Compiling program %d for the layers; later runs reuse it", len(_programs) + 1)
+                    _build(path.with_suffix(".partial.pt2"), module, like, inputs, variant)
                     path.with_suffix(".partial.pt2").replace(path)
             # The bare loader, whose Python wrapper would import the compiler. CUDA graphs need it single-threaded.
             index = -1 if device.index is None else device.index
@@ -99,43 +172,30 @@ def _environment(device: torch.device) -> str:
     return repr((hashlib.sha256(code).hexdigest(), torch.__version__, cpu_info("flags"), describe(device), device))
 
 
-def _weights(block: Block) -> dict[str, Tensor]:
-    return {name: tensor.detach() for name, tensor in (*block.named_parameters(), *block.named_buffers())}
+def _weights(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.detach() for name, tensor in (*module.named_parameters(), *module.named_buffers())}
 
 
 class _Functional(nn.Module):
-    """A block whose weights are inputs."""
+    """A module whose weights are inputs."""
 
-    def __init__(self, block: Block, variant: Variant) -> None:
+    def __init__(self, module: nn.Module, variant: Variant) -> None:
         super().__init__()
-        self.unregistered = block, variant.attention
+        self.unregistered = module, variant.attention
 
     def forward(self, weights: dict[str, Tensor], rows: list[Tensor]) -> Tensor:
-        block, attention = self.unregistered
-        return torch.func.functional_call(block, weights, (*rows[:3], attention(*rows[3:6]), *rows[6:]))
+        module, attention = self.unregistered
+        inputs = (*rows[:3], attention(*rows[3:6]), *rows[6:]) if attention else tuple(rows)
+        return torch.func.functional_call(module, weights, inputs)
 
 
-def _build(path: Path, block: Block, rotary: int, variant: Variant) -> None:
+def _build(path: Path, module: nn.Module, like: Tensor, inputs: list[Example], variant: Variant) -> None:
     from torch._inductor import aoti_compile_and_package, ir, lowering, mkldnn_ir
 
-    like, sizes = block.mlp_norm.weight, block.sizes
-    batch, rows, span, group = 2, 5, 256, sizes.heads // sizes.kv_heads
-    beside = block.qkv.weight.shape[1] - sizes.hidden
-
-    def example(*shape: int, free: tuple[int, ...] = (0, 1), dtype: torch.dtype = like.dtype) -> tuple[Tensor, dict]:
-        return like.new_zeros(shape, dtype=dtype), dict.fromkeys(free, torch.export.Dim.AUTO)
-
-    inputs = [
-        example(batch, rows, sizes.hidden),
-        example(batch, rows, 1, rotary),
-        example(batch, rows, 1, rotary),
-        example(batch, 2, sizes.kv_heads, 2 * span, sizes.head_dim, free=(0, 3)),
-        example(batch, rows, dtype=torch.long),
-        example(batch, rows, group, span, free=(0, 1, 3)),
-        *([example(batch, rows, beside)] if beside else []),
-    ]
+    examples = [like.new_zeros(each.shape, dtype=each.dtype) for each in inputs]
+    dynamic = [dict.fromkeys(each.dynamic, torch.export.Dim.AUTO) for each in inputs]
     # Plain stand-ins: the tracer cannot hold a packed tensor, and the compiled code only hands it on.
-    weights = {name: like.new_empty(tensor.shape) for name, tensor in _weights(block).items()}
+    weights = {name: like.new_empty(tensor.shape) for name, tensor in _weights(module).items()}
     # Inductor's own rule for a packed product wants the weight as a constant, which would mean one build a layer.
     packed_product = {}
     if torch.backends.mkldnn.is_available():
@@ -144,9 +204,6 @@ def _build(path: Path, block: Block, rotary: int, variant: Variant) -> None:
         )
     options = {"pattern_matcher": False} | ({"cpp.dynamic_threads": True} if variant.threaded else {"cpp.threads": 1})
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), mock.patch.dict(lowering.lowerings, packed_product):
-        program = torch.export.export(
-            _Functional(block, variant),
-            (weights, [tensor for tensor, _ in inputs]),
-            dynamic_shapes=(dict.fromkeys(weights), [free for _, free in inputs]),
-        )
+        shapes = dict.fromkeys(weights), dynamic
+        program = torch.export.export(_Functional(module, variant), (weights, examples), dynamic_shapes=shapes)
         aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)

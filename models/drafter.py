@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -21,14 +21,39 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Profile:
-    """How a drafter behaves on validation prompts. Fan-out and the automatic settings are built on it."""
+class Mixture:
+    """The weights of `inference/mixture.py`. The defaults were fitted on the quick start's validation answers."""
 
-    temperature: float  # at which its probabilities rank outcomes best
-    acceptance: float  # chance that a draft token is accepted, given that those before it were
+    copy: tuple[float, ...] = (0.0, 1.0, 0.5, -0.3, -0.1, -0.5, -2.0, 0.6)  # one for each feature of a copy
+    own: tuple[float, float] = (0.0, 1.0)  # bias and slope on the log-odds of the drafter's own tokens
+    long_match: float = 0.85  # the chance that a long match goes on
+
+
+@dataclass(frozen=True)
+class Profile:
+    """How a drafter behaves on validation prompts. Copying, fan-out and the automatic settings are built on it."""
+
+    acceptance: float  # chance that the drafter's own token is accepted, given that those before it were
     miss: float  # F guesses at one node miss the bonus token with chance miss * F ** -power
     power: float
     lookup_acceptance: float  # the acceptance of the fast fallback's n-gram drafts
+    copying_acceptance: tuple[float, ...] = ()  # of drafts that copy, by position
+    mixture: Mixture = Mixture()
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> "Profile":
+        """From JSON, of this release or an earlier one."""
+        mixture = Mixture(**_as_fields(Mixture, stored.get("mixture", {})))
+        return cls(**_as_fields(cls, stored) | {"mixture": mixture})
+
+
+def _as_fields(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
+    known = {field.name: stored[field.name] for field in fields(kind) if field.name in stored}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
+
+
+# For a drafter that was never validated. Fitting a profile takes the target.
+ASSUMED_PROFILE = Profile(acceptance=0.6, miss=0.5, power=0.7, lookup_acceptance=0.2)
 
 
 class Drafter(nn.Module):

@@ -20,24 +20,33 @@ from foredraft.models.runtimes import DEEPEST, DEFAULT_FORMAT, check_exportable,
 CARD_FIGURES = ("k", "tokens_per_round", "hit_rate", "tokens_per_second", "speedup")
 
 
-def export_drafter(checkpoint: Checkpoint, format: str | None, out: Path) -> str:
-    """Write `out` whole or not at all, and return the command that serves it. The default format is vLLM's."""
+def export_drafter(checkpoint: Checkpoint, format: str | None, out: Path, k: int | None = None) -> str:
+    """Write `out` whole or not at all, and return the command that serves it.
+
+    The default format is vLLM's. The default K is the best in the drafter's evaluation, or else the one it trained for.
+    """
     format = format or DEFAULT_FORMAT
     layout = check_exportable(checkpoint.settings, checkpoint.target, format)
-    trained = checkpoint.recipe.get("objective", {}).get("k", 5)
-    k = min(trained, DEEPEST.get(format, trained), layout.deepest(checkpoint.settings) or trained)
+    k = (
+        k
+        or _evaluation(checkpoint).get("other_runtimes", {}).get("k")
+        or checkpoint.recipe.get("objective", {}).get("k", 5)
+    )
+    k = min(k, DEEPEST.get(format, k), layout.deepest(checkpoint.settings) or k)
     made: dict[str, Any] = {"checkpoint": checkpoint.digest, "format": format}
     if (done := has_files(out)) and not _holds(out, made):
         raise ForedraftError(f"{out} holds files other than this export: change out")
     drafter = checkpoint.read(dtype=None)
     command, logits = serve_command(drafter, format, out.resolve(), k), _probe(drafter)
+    config = layout.config(drafter, format, k) | {"foredraft": made | {"target": describe_target(checkpoint.target)}}
     if done:
         del drafter
         _compare(out, checkpoint, logits)
+        if format == "speculators":  # its K stands in the config, not in the command
+            write_json(out / "config.json", config)
         return command
-    made |= {"target": describe_target(checkpoint.target)}
     with atomic(out) as partial:
-        write_json(partial / "config.json", layout.config(drafter, format, k) | {"foredraft": made})
+        write_json(partial / "config.json", config)
         (partial / "README.md").write_text(_card(checkpoint, format, command), encoding="utf-8")
         tensors = layout.tensors(drafter, format) | layout.extras(drafter, format, checkpoint.weights)
         del drafter  # one drafter in memory at a time
@@ -149,6 +158,7 @@ def _evaluation(checkpoint: Checkpoint) -> dict[str, Any]:
             mode: {key: round(found[key], 3) for key in CARD_FIGURES if found.get(key) is not None}
             for mode, found in results["modes"].items()
         }
-        return {"prompts": results["prompts"], "hardware": results["settings"]["hardware"], **modes}
+        elsewhere = {"other_runtimes": results["other_runtimes"]} if results.get("other_runtimes") else {}
+        return {"prompts": results["prompts"], "hardware": results["settings"]["hardware"], **modes, **elsewhere}
     except (OSError, LookupError, TypeError, ForedraftError):  # there is none, or it is another program's
         return {}

@@ -106,6 +106,12 @@ def flatten(values: dict[str, Any], prefix: str = "", levels: float = math.inf) 
     return flat
 
 
+def read_stamp(folder: Path) -> dict[str, Any]:
+    """The settings under which the work in a folder was done. Empty if no work was saved there."""
+    saved = any(folder.glob("*.safetensors")) or (folder / "summary.json").exists()
+    return read_json(folder / "settings.json") if saved and (folder / "settings.json").exists() else {}
+
+
 def check_stamp(folder: Path, settings: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
     """Refuse a folder that holds anything but work done under these settings.
 
@@ -115,9 +121,9 @@ def check_stamp(folder: Path, settings: dict[str, Any], defaults: dict[str, Any]
         if has_files(folder):
             raise ForedraftError(f"{folder} holds files that this stage did not write: change out")
         return
-    if not any(folder.glob("*.safetensors")) and not (folder / "summary.json").exists():  # nothing was saved
+    if not (stamped := read_stamp(folder)):
         return
-    stamped, defaults = read_json(folder / "settings.json"), flatten(defaults or {}, levels=1)
+    defaults = flatten(defaults or {}, levels=1)
     for key, value in flatten(settings, levels=1).items():
         # Release 0.2.0 stamped a dict by its entries.
         entries = {name.removeprefix(f"{key}."): each for name, each in stamped.items() if name.startswith(f"{key}.")}

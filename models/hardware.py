@@ -14,6 +14,22 @@ import torch
 from foredraft.models.errors import ForedraftError, first_line, require
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPE_CHOICES = ("auto", *DTYPES)
+
+
+def choose_dtype(name: str, device: torch.device) -> str:
+    """`auto` is bfloat16 where the device has instructions for it. Emulated, it is up to 40 times slower."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device)[0] >= 8
+    elif device.type == "cpu":
+        # oneDNN also says yes on x86 processors on which it only emulates the type with AVX-512.
+        emulated = platform.machine() == "x86_64" and "bf16" not in cpu_info("flags")
+        native = not emulated and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    else:
+        native = True
+    return "bfloat16" if native else "float32"
 
 
 def first_rank() -> bool:

@@ -19,6 +19,10 @@ class Sizes:
     head_dim: int
     eps: float
 
+    @property
+    def qkv_heads(self) -> list[int]:
+        return [self.heads, self.kv_heads, self.kv_heads]
+
 
 class Attention(Protocol):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -73,15 +77,21 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + x.unflatten(-1, (2, -1)).flip(-2).flatten(-2) * sin
 
 
+class SwiGlu(nn.Module):
+    def forward(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+
 class Mlp(nn.Module):
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
         self.gate_up = nn.Linear(hidden, 2 * width, bias=False)
+        self.activation = SwiGlu()
         self.down = nn.Linear(width, hidden, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, dim=-1)
-        return self.down(F.silu(gate) * up)
+        return self.down(self.activation(self.gate_up(x)))
 
 
 class Block(nn.Module):
@@ -90,9 +100,8 @@ class Block(nn.Module):
     def __init__(self, sizes: Sizes, beside: int = 0, window: int | None = None) -> None:
         super().__init__()
         self.sizes, self.window = sizes, window
-        heads = sizes.heads + 2 * sizes.kv_heads
         self.attention_norm = Norm(sizes.hidden, sizes.eps)
-        self.qkv = nn.Linear(beside + sizes.hidden, heads * sizes.head_dim, bias=False)
+        self.qkv = nn.Linear(beside + sizes.hidden, sum(sizes.qkv_heads) * sizes.head_dim, bias=False)
         self.q_norm: nn.Module = nn.Identity()
         self.k_norm: nn.Module = nn.Identity()
         self.out = nn.Linear(sizes.heads * sizes.head_dim, sizes.hidden, bias=False)
@@ -105,11 +114,14 @@ class Block(nn.Module):
         normed = self.attention_norm(x)
         if beside is not None:
             normed = torch.cat([beside, normed], dim=-1)
-        heads = self.qkv(normed).unflatten(-1, (-1, self.sizes.head_dim))
-        q, k, v = heads.split([self.sizes.heads, self.sizes.kv_heads, self.sizes.kv_heads], dim=-2)
-        mixed = attention.attend(rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v)
+        mixed = self.attend(self.qkv(normed), cos, sin, attention)
         x = attention.wanted(x) + self.out(mixed)
         return x + self.mlp(self.mlp_norm(x))
+
+    def attend(self, qkv: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
+        heads = qkv.unflatten(-1, (-1, self.sizes.head_dim))
+        q, k, v = heads.split(self.sizes.qkv_heads, dim=-2)
+        return attention.attend(rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v)
 
 
 class Shard(NamedTuple):

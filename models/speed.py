@@ -1,13 +1,14 @@
-"""Making a frozen model fast: weights prepacked for oneDNN, on huge pages, behind compiled layers."""
+"""Making a frozen model fast: weights prepacked, on huge pages, behind compiled layers."""
 
 import ctypes
 import sys
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from foredraft.models.compiling import compile_block
 from foredraft.models.layers import Block, Mlp, Stack
+from foredraft.models.linears import PackedLinear, prepack
 from foredraft.models.sharding import working_on
 
 HUGE_PAGE = 2**21
@@ -15,9 +16,12 @@ MADV_COLLAPSE = 25
 NARROWEST_COMPILED = 256  # a narrower model is a toy: compiling it would take longer than running it
 
 
-def speed_up(model: nn.Module, compile: bool) -> None:
-    """In place. Afterwards the model runs only against a cache, and cannot be trained, moved or saved."""
-    _pack(model)
+def speed_up(model: nn.Module, compile: bool, lossy: bool = False) -> None:
+    """In place. Afterwards the model runs only against a cache, and cannot be trained, moved or saved.
+
+    `lossy` allows rounding the weights, which suits a drafter: answers do not depend on it.
+    """
+    _pack(model, lossy)
     for stack in [module for module in model.modules() if isinstance(module, Stack)]:
         if compile and stack.sizes.hidden >= NARROWEST_COMPILED:
             for layer, block in enumerate(stack.blocks):
@@ -26,32 +30,12 @@ def speed_up(model: nn.Module, compile: bool) -> None:
                         stack.blocks[layer] = compile_block(block, len(stack.rope.signed))
 
 
-class PackedLinear(nn.Module):
-    """A weight in oneDNN's own layout, which a core reads at twice the rate of the plain one."""
-
-    weight: Tensor
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.register_buffer("weight", torch.ops.mkldnn._reorder_linear_weight(linear.weight, 16))
-        self.bias = linear.bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-
-
-def _pack(module: nn.Module) -> None:
+def _pack(module: nn.Module, lossy: bool) -> None:
     for name, child in module.named_children():
-        if not isinstance(child, nn.Linear):
-            _pack(child)
-        elif child.weight.is_cpu and _packs(child.weight.dtype):
-            setattr(module, name, PackedLinear(child))
-
-
-def _packs(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        if isinstance(child, nn.Linear):
+            setattr(module, name, prepack(child, lossy))
+        else:
+            _pack(child, lossy)
 
 
 def use_huge_pages(model: nn.Module) -> None:

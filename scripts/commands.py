@@ -7,8 +7,8 @@ from foredraft import stages
 from foredraft.conf.schema import Config
 from foredraft.dry_run import needs
 from foredraft.inference import metrics
+from foredraft.inference.conclusion import format_results
 from foredraft.inference.engine import Engine, open_models
-from foredraft.inference.table import format_results
 from foredraft.models.chat import check_fits, encode_prompt
 from foredraft.models.errors import ForedraftError
 from foredraft.models.hardware import first_rank
@@ -68,7 +68,7 @@ def plan(config: Config) -> None:
     from foredraft.inference.planner.report import format_plan
     from foredraft.inference.planner.stage import write_plan
 
-    models = read_models(config.plan, config.checkpoint, config.target.name, config.drafter)
+    models = read_models(config.plan, config.checkpoint, config.target.name, config.drafter, config.decode.copy)
     print(format_plan(write_plan(Path(config.out), models, config.plan, config.decode, config.serve, config.target)))
 
 
@@ -78,6 +78,7 @@ def generate(config: Config) -> None:
     source, _ = open_models(config.checkpoint, config.target, [config.decode.mode])
     check_fits(source, encode_prompt(source, config.prompt), "prompt")
     with Engine(config.checkpoint, config.decode, config.target) as engine:
+        mode = engine.plan(config.decode).settings.mode
         engine.warm_up([engine.request(config.prompt)], config.decode)
         for text, answer in engine.stream(config.prompt, config.seed):
             print(text, end="\n" if answer.done else "", flush=True)
@@ -87,4 +88,4 @@ def generate(config: Config) -> None:
         "hit rate": metrics.hit_rate([answer]),
     }
     measured = ", ".join(f"{name} {value:.2f}" for name, value in figures.items() if value is not None)
-    log.info("%s: %d tokens, %s", config.decode.mode, len(answer.tokens), measured)
+    log.info("%s: %d tokens, %s", mode, len(answer.tokens), measured)

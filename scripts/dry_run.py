@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from tabulate import tabulate
 
 from foredraft.conf.schema import QUICK_START_TARGET, Config
 from foredraft.models.errors import require
+from foredraft.models.hardware import choose_dtype
 from foredraft.models.runtimes import design
 from foredraft.stages import answers_folder, trained_k
 from foredraft.train.assumptions import Machines, Texts, Weightless
@@ -57,7 +59,9 @@ def needs(config: Config, command: str = "train") -> Needs:
     drafter = design(config.drafter, source, config.format)
     if config.train.joint:
         check_joint(drafter, source)
-    footprint = Footprint(source, config.target, drafter, config.train, machines, texts)
+    config = _with_dtypes(config, machines)
+    stored_states = config.data.states_gb * 1e9 if config.data.local and not config.train.joint else 0
+    footprint = Footprint(source, config.target, drafter, config.train, machines, texts, stored_states)
     objective = replace(config.objective, k=trained_k(config))
     parts = {
         "data": footprint.data(config.data),
@@ -66,6 +70,16 @@ def needs(config: Config, command: str = "train") -> Needs:
     }
     memory = {stage: _totalled(parts[stage], machines) for stage in STAGES[command]}
     return Needs(machines, texts, memory, dict(footprint.disk(STAGES[command])))
+
+
+def _with_dtypes(config: Config, machines: Machines) -> Config:
+    """Each `auto` as on the assumed machines."""
+
+    def chosen(section: Any) -> Any:
+        on_device = machines.devices and section.dtype == "auto"
+        return replace(section, dtype="bfloat16" if on_device else choose_dtype(section.dtype, torch.device("cpu")))
+
+    return replace(config, data=chosen(config.data), train=chosen(config.train), decode=chosen(config.decode))
 
 
 def _totalled(parts: Iterable[Part], machines: Machines) -> list[Part]:

@@ -2,29 +2,33 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from foredraft.conf.schema import QUICK_START_TARGET, Config
 from foredraft.data.answering import DataPlan
 from foredraft.data.corpus import Corpus, shard_path
-from foredraft.data.prompts import read_prompts
+from foredraft.data.prompts import held_out_prompts, read_prompts
+from foredraft.data.states import delete_states
 from foredraft.inference.engine import open_models
 from foredraft.inference.evaluation import Evaluation
 from foredraft.inference.loading import load_verifier
-from foredraft.inference.settings import DecodeSettings
 from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.drafter import drafter_class
 from foredraft.models.errors import ForedraftError, require
 from foredraft.models.export import export_drafter
-from foredraft.models.files import check_stamp, stamp
-from foredraft.models.hardware import fitting, keep_freed_memory, pick_device, return_freed_memory
+from foredraft.models.files import check_stamp, read_stamp, stamp
+from foredraft.models.hardware import choose_dtype, fitting, keep_freed_memory, pick_device, return_freed_memory
 from foredraft.models.ranks import Ranks, naming_lost_ranks
 from foredraft.models.runtimes import DEFAULT_FORMAT, adapt, check_exportable, design
 from foredraft.models.source import Source
 from foredraft.train.plan import TrainPlan
+from foredraft.train.settings import ObjectiveSettings
 from foredraft.train.trainer import on_sigterm, stop
 
 log = logging.getLogger(__name__)
@@ -39,10 +43,29 @@ class Outcome(NamedTuple):
 def run(config: Config) -> Outcome:
     out, workshop = out_folder(config), _Workshop(config)
     config = replace(config, target=replace(config.target, name=None))  # the checkpoint's: train.joint makes a new one
-    evaluation, plan = _evaluation(config, workshop.source), workshop.plan_training()
+    plan = workshop.plan_training()
+    own = config.eval.path is None and plan.settings.test_prompts > 0
+    # Made now, so that bad settings are refused before the long work. Held-out prompts are not known yet.
+    evaluation = _evaluation(
+        replace(config, eval=replace(config.eval, batch_sizes=[])) if own else config, workshop.source
+    )
     workshop.answer()
-    if seen := sum(map(Corpus.open(workshop.answers).holds, (prompt.tokens for prompt in evaluation.prompts))):
-        log.warning("%d of the evaluation's prompts are also in the training data, which flatters the drafter", seen)
+    corpus = Corpus.open(workshop.answers)
+    if own and (
+        held_out := held_out_prompts(
+            workshop.source,
+            corpus,
+            corpus.split(plan.settings.validation_prompts, plan.settings.test_prompts).test,
+            config.eval.limit,
+        )
+    ):
+        evaluation = replace(evaluation, prompts=held_out, settings=config.eval, held_out=True)
+    else:
+        evaluation = replace(evaluation, settings=config.eval)
+        if seen := sum(corpus.holds(prompt.tokens) for prompt in evaluation.prompts):
+            log.warning(
+                "%d of the evaluation's prompts are also in the training data, which flatters the drafter", seen
+            )
     workshop.train(plan)
     del workshop
     return_freed_memory()
@@ -83,7 +106,8 @@ def export(config: Config) -> str:
     """Returns the command that serves the export."""
     if config.checkpoint is None:
         raise ForedraftError("checkpoint is not set: name the drafter to export")
-    return export_drafter(Checkpoint(config.checkpoint, config.target.name), config.format, out_folder(config))
+    k = None if config.decode.k == "auto" else config.decode.depth
+    return export_drafter(Checkpoint(config.checkpoint, config.target.name), config.format, out_folder(config), k)
 
 
 def out_folder(config: Config) -> Path:
@@ -98,11 +122,31 @@ def answers_folder(config: Config) -> Path:
 
 
 def trained_k(config: Config) -> int:
-    return config.objective.k or (DecodeSettings() if config.decode.k == "auto" else config.decode).depth
+    return config.objective.k or config.decode.depth
 
 
 def _evaluation(config: Config, source: Source) -> Evaluation:
     return Evaluation(read_prompts(source, config.eval), config.decode, config.eval, config.target, config.seed)
+
+
+def _as_begun(config: Config, device: torch.device) -> Config:
+    """With each `auto` dtype chosen, and test prompts only from the user's data. Stored work goes on as it began."""
+
+    def dtype(key: str, given: str, stamped: dict[str, Any]) -> str:
+        return choose_dtype(stamped.get(key, given) if given == "auto" else given, device)
+
+    answered, trained = read_stamp(answers_folder(config)), read_stamp(out_folder(config) / "train")
+    data = replace(config.data, dtype=dtype("data.dtype", config.data.dtype, answered))
+    train = replace(config.train, dtype=dtype("train.dtype", config.train.dtype, trained))
+    objective = replace(config.objective)
+    if any(part.path is None for part in data.parts.values()):
+        train.test_prompts = 0
+    if trained and "train.test_prompts" not in trained:  # stored by release 0.3.0 or earlier, whose defaults differ
+        train.test_prompts = 0
+        for key in "stride", "vocabulary":
+            if getattr(objective, key) == getattr(ObjectiveSettings, key):
+                setattr(objective, key, trained.get(f"objective.{key}", getattr(objective, key)))
+    return replace(config, data=data, train=train, objective=objective)
 
 
 class _Workshop:
@@ -112,19 +156,28 @@ class _Workshop:
         if config.checkpoint is not None:
             raise ForedraftError("checkpoint is for evaluate, generate and export: to train from a drafter, set init")
         require(not config.dry_run, "dry_run", "true", "false here: from Python, call foredraft.dry_run.needs")
-        self.config, self.out = config, out_folder(config)
+        device = pick_device(config.target.device, "target.device")
+        self.config = config = _as_begun(config, device)
+        self.out = out_folder(config)
         self.init = Checkpoint(config.init, config.target.name, "init") if config.init else None
         self.source = self.init.target if self.init else Source(config.target.name or QUICK_START_TARGET)
         self.source.template |= config.target.template
         self.answers = answers_folder(config)
-        self.data = DataPlan(self.source, config.data, config.seed, self.answers)
+        self.data = DataPlan(self.source, config.data, config.seed, self.answers, self._tapped_states())
         check_stamp(self.answers, self.data.stamp())
-        device = pick_device(config.target.device, "target.device")
         placed: dict[str, Any] = {"device": device, "devices": config.target.devices, "compile": config.target.compile}
         self.verifier = cache(partial(load_verifier, self.source, **placed))
         self.ranks = Ranks(device)
         own = not self.ranks.launched or device.index in (None, self.ranks.local_index)
         require(own, "target.device", device, "null under a launcher, which gives each rank its own")
+
+    def _tapped_states(self) -> tuple[int, ...]:
+        """What training reads of the target: the drafter's taps, and the last state for the teacher."""
+        drafter, layers = self.init.settings if self.init else self.config.drafter, self.source.layers
+        if not self.config.train.joint:
+            with suppress(ForedraftError):  # training refuses such a drafter, and the data stage needs none
+                return tuple(sorted({*drafter_class(drafter.kind).choose_taps(drafter, layers), layers + 1}))
+        return ()
 
     def plan_training(self) -> TrainPlan:
         config, k = self.config, trained_k(self.config)
@@ -155,6 +208,8 @@ class _Workshop:
                     self.verifier.cache_clear()
                 load = partial(self.verifier, self.config.train.dtype)
                 plan.run(self.out, Corpus.open(self.answers), load, self.ranks)
+                if self.ranks.first and self.config.data.folder is None:  # other runs may read a shared folder's
+                    delete_states(self.answers)
 
     @contextmanager
     def _stage(self, folder: Path, settings: dict[str, Any]) -> Iterator[bool]:

@@ -26,7 +26,7 @@ TEMPLATE = (
     "{% for m in messages %}{{ '<user>' if m.role == 'user' else '<bot>' }}{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<bot>{% endif %}"
 )
-PROFILE = Profile(temperature=1.0, acceptance=0.6, miss=0.6, power=0.7, lookup_acceptance=0.2)
+PROFILE = Profile(acceptance=0.6, miss=0.6, power=0.7, lookup_acceptance=0.2)
 
 
 def randomize_gains(model):

@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from foredraft.data.states import StateReader, States
 from foredraft.inference.verifier import Verifier
 from foredraft.models.errors import ForedraftError, first_line
 from foredraft.models.files import atomic
@@ -26,8 +27,6 @@ from foredraft.train.settings import TrainSettings
 log = logging.getLogger(__name__)
 
 BATCH_BYTES = 2**28  # of keys and values, so that the smaller the target, the more texts share its launches
-
-States = dict[str, Tensor]  # one text's, each [positions, hidden], by the number of its tap
 
 
 @dataclass
@@ -57,6 +56,7 @@ class Features:
         """`identity` is the target's. `again` says whether this run comes back to a text of its `answers`."""
         self.verifier, self.taps = verifier, [str(tap) for tap in sorted(verifier.taps)]
         self.last = str(len(verifier.target.stack.blocks) + 1)
+        self.stored = StateReader(answers, {self.last, *self.taps})
         target = json.dumps([identity, str(verifier.cache.kv.dtype)], sort_keys=True)
         shared = _shared.get() if identity else None
         self.memory, self.room = shared or _Memory(), settings.memory_gb * 1e9 if again or shared else 0
@@ -67,13 +67,16 @@ class Features:
 
     def __call__(self, texts: Sequence[list[int]]) -> list[tuple[Tensor, Tensor]]:
         """For each text, the normed last state and the taps at every position."""
-        names, device = [_name(text) for text in texts], self.verifier.device
-        found = {name: states for name in names if (states := self._find(name))}
+        names, like = [_name(text) for text in texts], self.verifier.cache.kv
+        found = {name: states for name, text in zip(names, texts, strict=True) if (states := self._find(name, text))}
         missing = {name: text for name, text in zip(names, texts, strict=True) if name not in found}
         for name, states in self._run(missing):
             found[name] = states
             self._keep(name, states)
-        moved = ({tap: found[name][tap].to(device) for tap in {self.last, *self.taps}} for name in names)
+        moved = (
+            {tap: found[name][tap].to(self.verifier.device, like.dtype) for tap in {self.last, *self.taps}}
+            for name in names
+        )
         return [(states[self.last], torch.cat([states[tap] for tap in self.taps], -1)) for states in moved]
 
     def make_room(self, texts: Iterable[list[int]]) -> None:
@@ -82,7 +85,7 @@ class Features:
             return
         width = len({self.last, *self.taps}) * self.verifier.cache.sizes.hidden * self.verifier.cache.kv.itemsize
         total = needed = 0
-        for text in texts:
+        for text in (text for text in texts if text not in self.stored):
             size = -(-(len(text) * width + 512) // 4096) * 4096  # with its header, in whole blocks
             total, needed = total + size, needed + size * (not self._path(_name(text)).exists())
         with self._writing():
@@ -97,7 +100,9 @@ class Features:
                 f"the {free / 1e9:.2f} GB free: choose another disk, or set train.cache=null"
             )
 
-    def _find(self, name: str) -> States | None:
+    def _find(self, name: str, text: list[int]) -> States | None:
+        if text in self.stored:
+            return self.stored[text]
         states = self.memory.texts.get(name, {})
         if states.keys() >= {self.last, *self.taps}:
             return states

@@ -24,7 +24,7 @@ class Order:
 
     def __init__(self, corpus: Corpus, settings: TrainSettings, seed: int, ranks: int) -> None:
         self.corpus, self.settings, self.seed = corpus, settings, seed
-        self.training, self.validation = corpus.split(settings.validation_prompts)
+        self.training, self.validation, _ = corpus.split(settings.validation_prompts, settings.test_prompts)
         self.groups_a_step = ranks * settings.accumulation
         self.epochs = [sum(1 for _ in self._epoch(epoch)) for epoch in range(settings.epochs)]
         self.steps = settings.steps or -(-sum(self.epochs) // self.groups_a_step)

@@ -12,6 +12,7 @@ import torch
 
 from foredraft.data.completing import SLOTS_A_ROW
 from foredraft.data.settings import DataSettings
+from foredraft.data.states import STORED_DTYPE
 from foredraft.inference.replay import BATCH_SIZE
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.blocks import empty_blocks, size_in_bytes
@@ -76,6 +77,7 @@ class Footprint:
     settings: TrainSettings
     machines: Machines
     texts: Texts
+    states_room: float = 0  # on disk, for the states that the data stage keeps
 
     def __post_init__(self) -> None:
         source, self.size = self.source, DTYPES[self.settings.dtype].itemsize
@@ -92,7 +94,9 @@ class Footprint:
         self.ranks = self.machines.number * self.machines.ranks
         self.libraries = Part("Python and libraries", host=self.machines.ranks * psutil.Process().memory_info().rss)
         tapped = len({*self.drafter.taps, source.layers + 1})
-        self.states = self.texts.number * self.texts.length * tapped * source.sizes.hidden * self.size
+        values = self.texts.number * self.texts.length * tapped * source.sizes.hidden
+        self.stored_states = min(values * STORED_DTYPE.itemsize, self.states_room)
+        self.states = (values - self.stored_states / STORED_DTYPE.itemsize) * self.size  # those that training computes
 
     def data(self, data: DataSettings) -> Iterator[Part]:
         yield self.libraries
@@ -100,6 +104,8 @@ class Footprint:
             yield Part("Allocator and kernels", 0 if self.machines.devices else CPU_SLACK["data"])
             length = self.texts.prompt + data.max_new_tokens
             rows = max(1, min(data.batch_size, self.texts.number, data.batch_size * SLOTS_A_ROW // length))
+            shard = min(1, data.batch_size / self.texts.number) * self.stored_states
+            yield Part("Target's states, one shard", host=self.machines.ranks * 2 * shard)
             yield from self._target(data.dtype, rows * length, rows)
 
     def train(self, objective: ObjectiveSettings, after_data: bool) -> Iterator[Part]:
@@ -140,6 +146,8 @@ class Footprint:
         if not Path(self.source.name).is_dir():
             yield "Target, in the hub's cache", weight_bytes(self.source, self.source.stored_dtype)
         yield "Answers", self.texts.number * (4 * self.texts.length + 32)
+        if self.stored_states:
+            yield "Target's states, for training", self.stored_states
         if "train" in stages:
             steps = self.settings.steps or self.settings.epochs * self._steps_an_epoch()
             yield "Training state, twice during a save, and log", 2 * self._state() + steps * LOG_BYTES_A_STEP

@@ -18,10 +18,8 @@ from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
 from foredraft.inference.engine import Engine, make_request
 from foredraft.inference.loop import finished
-from foredraft.inference.metrics import hit_rate, tokens_per_round
-from foredraft.inference.profile import fit_profile
+from foredraft.inference.profile import Fitted, fit_profile
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.drafter import Profile
 from foredraft.models.errors import require
 from foredraft.models.files import atomic
 from foredraft.models.settings import DrafterSettings, TargetSettings
@@ -104,14 +102,13 @@ def check_joint(drafter: DrafterSettings, source: Source) -> None:
 
 def validate_pair(
     folder: Path, prompts: list[list[int]], settings: DecodeSettings, target: TargetSettings, seed: int
-) -> tuple[dict[str, Any], Profile]:
+) -> Fitted:
     """As `Validation`, but the new target first gives its own answers to the prompts."""
     with Engine(str(folder), replace(settings, mode="ar", batch_size=min(len(prompts), 16)), target) as engine:
         limit = settings.max_new_tokens
         requests = [make_request(engine.source, each, limit, answer_seed(seed, each), "a prompt") for each in prompts]
         recordings = engine.record(finished(engine.run(requests)))
-        profile, answers = fit_profile(engine.inline.drafter, recordings, settings)
-    return {"tokens_per_round": tokens_per_round(answers) or 0.0, "hit_rate": hit_rate(answers)}, profile
+        return fit_profile(engine.inline.drafter, recordings, settings)
 
 
 def _cross_entropy(head: Tensor, states: Tensor, labels: Tensor) -> Tensor:

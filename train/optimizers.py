@@ -1,14 +1,15 @@
 """Muon or AdamW, and the learning rate's course."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from foredraft.models.drafter import Drafter
+from foredraft.models.hardware import DTYPES, choose_dtype
+from foredraft.models.layers import Block
+from foredraft.train.muon import Muon
 from foredraft.train.settings import TrainSettings
 
 WARM_UP = 0.03
@@ -34,39 +35,14 @@ def make_optimizers(drafter: Drafter, settings: TrainSettings, target: Iterable[
     groups = [group for group in groups if group["params"]]
     optimizers: list[Optimizer] = [torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), weight_decay=decay, fused=True)]
     if muon:
-        kind = ShardedMuon if isinstance(matrices[0], DTensor) else torch.optim.Muon
-        optimizers.append(kind(matrices, rate, decay, momentum=0.9, adjust_lr_fn="match_rms_adamw"))
+        dtype = DTYPES[choose_dtype(settings.dtype, drafter.head.weight.device)]
+        fused: dict[Tensor, list[int]] = {
+            block.qkv.weight: [heads * block.sizes.head_dim for heads in block.sizes.qkv_heads]
+            for block in drafter.modules()
+            if isinstance(block, Block)
+        }
+        optimizers.append(Muon(matrices, rate, decay, dtype, fused))
     return optimizers
-
-
-class ShardedMuon(torch.optim.Muon):
-    """Muon orthogonalises whole matrices, so under FSDP each is gathered for its step, one at a time."""
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                whole = gathered(parameter).clone()
-                whole.grad = gathered(parameter.grad)
-                muon = torch.optim.Muon([group | {"params": [whole]}])
-                muon.state[whole] = {name: gathered(tensor) for name, tensor in self.state[parameter].items()}
-                muon.step()
-                parameter.copy_(sharded_like(whole, parameter))
-                self.state[parameter] = {
-                    name: sharded_like(each, parameter) for name, each in muon.state[whole].items()
-                }
-
-
-def gathered(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def sharded_like(whole: Tensor, parameter: Tensor) -> Tensor:
-    """A copy of this rank's part of a tensor that every rank has. A step count is not cut."""
-    whole = whole.to(parameter.device)
-    if isinstance(parameter, DTensor) and whole.ndim:
-        whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
-    return whole.clone()
 
 
 def learning_rate(step: int, steps: int, settings: TrainSettings) -> float:

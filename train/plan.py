@@ -30,7 +30,7 @@ from foredraft.train.strategies import Replicated, check_strategy, open_strategy
 from foredraft.train.tracking import plot_curves, wandb_run, without_secrets
 from foredraft.train.trainer import Trainer
 from foredraft.train.unroll import Unroll
-from foredraft.train.validation import Validation
+from foredraft.train.validation import Validation, validation_figures
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,8 @@ class TrainPlan:
                 self.decoding, max_new_tokens=self.data.settings.max_new_tokens, dtype=self.settings.dtype
             )
             target = TargetSettings(device=str(strategy.ranks.device), compile=False)
-            figures, drafter.profile = validate_pair(folder, prompts, decoding, target, self.data.seed)
+            fitted = validate_pair(folder, prompts, decoding, target, self.data.seed)
+            figures, drafter.profile = validation_figures(fitted, drafter, self.k), fitted.profile
             trainer.report(figures)
             save_drafter(drafter, folder, self.recipe, step | figures)
             log.info("The new target is in %s", out / "target")

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from foredraft.inference.settings import LONGEST_DRAFT
 from foredraft.models.errors import require, require_at_least, require_choice
-from foredraft.models.hardware import DTYPES
+from foredraft.models.hardware import DTYPE_CHOICES
 
 
 @dataclass
 class ObjectiveSettings:
     name: str = "ssd"
     k: int | None = None  # the K that ssd trains for, and that validation drafts; null follows decode.k
-    stride: int = 2  # not sync: past depth 1, one chain in this many goes on
+    stride: int = 4  # not sync: past depth 1, one chain in this many goes on
     steps: int = 7  # sync only
     decay: float = 0.8
-    vocabulary: int | None = 8192  # the loss runs over this many frequent tokens and the batch's own; null: all
+    vocabulary: int | None = 4096  # the loss runs over this many frequent tokens and the batch's own; null: all
 
     def __post_init__(self) -> None:
         require_choice("objective.name", self.name, "ssd", "sync", "reach")
@@ -42,8 +42,9 @@ class TrainSettings:
     mtp_weight: float = 0.3  # joint only: of the drafter's loss, beside the target's own
     target_learning_rate: float = 1e-5  # joint only
     clip: float = 0.5
-    dtype: str = "bfloat16"
+    dtype: str = "auto"  # what is fast on the device, or what a stored run began with
     validation_prompts: int = 64
+    test_prompts: int = 32  # of the user's own, also held out, for `run` to evaluate on
     validate_every: int | None = None  # null: three times a run, and at least every 2,000 steps
     save_every_minutes: float = 5.0
     memory_gb: float = 3.0  # host memory in which the target's states are kept for later epochs
@@ -55,11 +56,12 @@ class TrainSettings:
         require_choice("train.strategy", self.strategy, "ddp", "fsdp", "zero1", "zero2")
         whole = f"adamw under train.strategy={self.strategy}, which cuts matrices that Muon needs whole; or use fsdp"
         require(not self.zero or self.optimizer == "adamw", "train.optimizer", self.optimizer, whole)
-        require_choice("train.dtype", self.dtype, *DTYPES)
+        require_choice("train.dtype", self.dtype, *DTYPE_CHOICES)
         require_at_least(1, "train", steps=self.steps, epochs=self.epochs, batch_tokens=self.batch_tokens)
         require_at_least(1, "train", accumulation=self.accumulation, validate_every=self.validate_every)
         require_at_least(1, "train", validation_prompts=self.validation_prompts)
         require_at_least(0, "train", weight_decay=self.weight_decay, memory_gb=self.memory_gb)
+        require_at_least(0, "train", test_prompts=self.test_prompts)
         require_at_least(0, "train", save_every_minutes=self.save_every_minutes, position_gap=self.position_gap)
         require(0 <= (self.seed or 0) < 2**63, "train.seed", self.seed, "0 or more, and below 2**63")
         for key in "learning_rate", "target_learning_rate", "mtp_weight":

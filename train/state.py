@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.models.files import atomic, open_tensors
-from foredraft.train.optimizers import gathered
+from foredraft.train.sharded import gathered
 from foredraft.train.strategies import Replicated
 
 
@@ -19,7 +19,9 @@ class Progress:
     step: int = 0
     seconds: float = 0.0
     feed_seconds: float = 0.0  # of those, making batches: the target's pass, which in a sweep only the first run pays
-    best: float = 0.0  # validation's tokens a round
+    best: float = 0.0  # the kept drafter's tokens a round in validation
+    best_speedup: float = 0.0  # its projected speed-up, by which it was chosen
+    init_speedup: float | None = None  # that of `init`
     skipped: int = 0
     skipped_in_a_row: int = 0
     log_bytes: int = 0  # the log beyond this belongs to steps that were not saved

@@ -19,8 +19,8 @@ from torch.optim import Optimizer
 from foredraft.models.drafter import TrainableDrafter
 from foredraft.models.errors import ForedraftError, require
 from foredraft.models.ranks import Ranks
-from foredraft.train.optimizers import gathered, sharded_like
 from foredraft.train.settings import TrainSettings
+from foredraft.train.sharded import gathered, sharded_like
 
 LAUNCHER_ENGINES = {"FSDP": ("fsdp",), "DEEPSPEED": ("zero1", "zero2"), "MEGATRON_LM": ()}
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -29,7 +29,7 @@ PLOT_EVERY_SECONDS = 60
 
 
 class Trainer:
-    """Keeps its state and log in `out/train`, and the drafter that validates best in `out/drafter`."""
+    """Keeps its state and log in `out/train`, and the drafter that promises the most speed in `out/drafter`."""
 
     def __init__(
         self,
@@ -128,16 +128,20 @@ class Trainer:
         if self.validation:
             figures, profile = self.validation.run(drafter, DTYPES[self.settings.dtype])
             self.report(figures)
-            if figures["tokens_per_round"] >= done.best:
-                done.best, drafter.profile = figures["tokens_per_round"], profile
-                save_drafter(drafter, self.out / "drafter", self.recipe, {"step": done.step, **figures})
-                drafter.profile = None  # or a resumed run, which starts without it, would validate differently
+            speedup = figures["projected_speedup"]
+            if done.step == 0:
+                done.init_speedup = speedup
+            if speedup >= done.best_speedup:
+                done.best, done.best_speedup, drafter.profile = figures["tokens_per_round"], speedup, profile
+                start = {"init_speedup": done.init_speedup} if done.init_speedup else {}
+                save_drafter(drafter, self.out / "drafter", self.recipe, {"step": done.step, **figures, **start})
         self.ranks.wait()
 
     def report(self, figures: dict[str, Any]) -> None:
         step, tokens, hits = self.progress.step, figures["tokens_per_round"], figures["hit_rate"] or 0
         self.tracker.log(step, {f"validation/{name}": value for name, value in figures.items()})
-        log.info("Step %d: %.3f tokens a round under ssd, hit rate %.3f", step, tokens, hits)
+        line = "Step %d: %.3f tokens a round under ssd, hit rate %.3f, projected speed-up %.2fx"
+        log.info(line, step, tokens, hits, figures["projected_speedup"])
 
     def save(self) -> None:
         self.progress.log_bytes = self.tracker.bytes

@@ -7,11 +7,12 @@ import torch
 
 from foredraft.data.answering import answer_seed
 from foredraft.inference.metrics import hit_rate, tokens_per_round
-from foredraft.inference.profile import fit_profile
+from foredraft.inference.profile import Fitted, fit_profile
 from foredraft.inference.replay import Recording
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.drafter import Profile, TrainableDrafter
 from foredraft.models.speed import speed_up
+from foredraft.models.target import weight_bytes
 from foredraft.train.feed import Feed
 
 
@@ -29,6 +30,27 @@ class Validation:
         """The drafter's embedding, which is not copied, must be in `dtype` already."""
         shared = {id(part): part for part in (drafter.source, drafter.embedding)}
         frozen = copy.deepcopy(drafter, shared).requires_grad_(False).to(dtype)
-        speed_up(frozen, compile=False)
-        profile, answers = fit_profile(frozen, self.recordings, self.settings)
-        return {"tokens_per_round": tokens_per_round(answers), "hit_rate": hit_rate(answers)}, profile
+        speed_up(frozen, compile=False, lossy=True)
+        fitted = fit_profile(frozen, self.recordings, self.settings)
+        return validation_figures(fitted, drafter, self.settings.depth), fitted.profile
+
+
+def validation_figures(fitted: Fitted, drafter: TrainableDrafter, k: int) -> dict[str, Any]:
+    tokens, hits = tokens_per_round(fitted.answers) or 0.0, hit_rate(fitted.answers)
+    return {
+        "tokens_per_round": tokens,
+        "hit_rate": hits,
+        "projected_speedup": projected_speedup(tokens, hits or 0.0, k, pass_cost(drafter)),
+        "drafter_alone": tokens_per_round(fitted.alone),
+    }
+
+
+def pass_cost(drafter: TrainableDrafter) -> float:
+    """A pass of the drafter, in passes of the target. By the weights that each reads, because no clock may decide."""
+    weights = sum(each.numel() for each in drafter.parameters()) - drafter.embedding.weight.numel()
+    return weights / (weight_bytes(drafter.source, torch.float32) / torch.float32.itemsize)
+
+
+def projected_speedup(tokens: float, hits: float, k: int, cost: float) -> float:
+    """Of ssd over ar. A hit waits only if the glue and the branches outlast the verification; a miss for K passes."""
+    return tokens / (hits * max(1, (k + 2) * cost) + (1 - hits) * (1 + k * cost))

@@ -3,8 +3,11 @@
 drafter:
   layers: 2  # under ssd the second costs no time. format=ssd and llama.cpp need 1
   vocabulary: 32000
+objective:
+  vocabulary: 8192
 data:
   max_new_tokens: 1024
+  states_gb: 0
 train:
   epochs: 2
   batch_tokens: 8192

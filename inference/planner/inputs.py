@@ -32,10 +32,12 @@ class Models(NamedTuple):
     origin: str  # of the curves
 
 
-def read_models(plan: PlanSettings, checkpoint: str | None, target: str | None, drafter: DrafterSettings) -> Models:
-    models, results = _read_drafter(checkpoint, target, drafter)
+def read_models(
+    plan: PlanSettings, checkpoint: str | None, target: str | None, drafter: DrafterSettings, copy: bool = True
+) -> Models:
+    models, results = _read_drafter(checkpoint, target, drafter, copy)
     if results := Path(plan.results).expanduser() if plan.results else results:
-        with _understanding(f"{results} is no evaluation of sd or ssd with chains"):
+        with _understanding(f"{results} is no evaluation of sd or ssd with chains of a fixed K"):
             curves = measured_curves(models.curves, read_json(results))
         models = models._replace(curves=curves, origin=f"measured in {results}")
     given: dict[str, Any] = {key: getattr(plan, key) for key in ("acceptance", "staleness", "miss", "power")}
@@ -45,14 +47,16 @@ def read_models(plan: PlanSettings, checkpoint: str | None, target: str | None, 
     return models
 
 
-def _read_drafter(checkpoint: str | None, target: str | None, settings: DrafterSettings) -> tuple[Models, Path | None]:
+def _read_drafter(
+    checkpoint: str | None, target: str | None, settings: DrafterSettings, copy: bool
+) -> tuple[Models, Path | None]:
     """Also finds the drafter's evaluation, if one lies beside it."""
     weights = None if checkpoint is None or built_in(checkpoint) else Weights(checkpoint)
     profile = None
     if weights is not None and "foredraft_format" in weights.config:  # not as a `Checkpoint`, which fetches its target
         with _understanding(f"{weights.label} has a config.json that cannot be used"):
             target, settings = target or weights.config["target"]["name"], drafter_settings(**weights.config["drafter"])
-            profile = (stated := weights.notes().get("profile")) and Profile(**stated)
+            profile = (stated := weights.notes().get("profile")) and Profile.read(stated)
     elif weights is not None and any(layout.recognises(weights.config) for layout in LAYOUTS.values()):
         opened = Checkpoint(weights.name, target)
         target, settings = opened.target.name, replace(opened.settings, vocabulary=len(opened.found.vocabulary))
@@ -61,14 +65,21 @@ def _read_drafter(checkpoint: str | None, target: str | None, settings: DrafterS
         return Models(*shapes, replace(ASSUMED, staleness=0), "assumed"), None
 
     shape = shape_of(target or DEFAULT_TARGET, "target.name")
-    curves, origin = (Curves.of(profile), "from the checkpoint's validation") if profile else (ASSUMED, "assumed")
+    curves, origin = (Curves.of(profile, copy), "from the checkpoint's validation") if profile else (ASSUMED, "assumed")
     models = Models(shape, shape.drafter(settings), curves, origin)
     if weights is None or not (results := weights.folder.parent / "results.json").exists():
         return models, None
     with _understanding(f"{results} is no evaluation"):
         found = read_json(results)
-        usable = found["modes"].keys() - {"ar"} and found["settings"]["decode"]["width"] == 1
+        decode = found["settings"]["decode"]
+        usable = found["modes"].keys() - {"ar"} and decode["width"] == 1 and not _varies(found)
+        usable = usable and decode.get("copy", False) == copy
         return models, results if usable and found["settings"]["drafter"] == weights.digest(weights) else None
+
+
+def _varies(results: dict[str, Any]) -> bool:
+    """Drafts of varying length reach a position only where it is likely, which would flatter a fixed K."""
+    return any(figures.get("cutoffs") for figures in results["modes"].values())
 
 
 @contextmanager
@@ -85,6 +96,8 @@ def measured_curves(curves: Curves, results: dict[str, Any]) -> Curves:
     plain = modes.get("sd") or modes["ssd"]
     if decode["width"] > 1:
         raise ValueError("its drafts are trees")
+    if _varies(results):
+        raise ValueError("its drafts vary in length: evaluate with decode.k=5")
     rates = plain["acceptance_by_position"]
     tried = [plain["rounds"] * share for share in [1, *rates["cumulative"][:-1]]]
     firm = [

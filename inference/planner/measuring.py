@@ -20,7 +20,7 @@ from foredraft.inference.planner.scenario import Scenario
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculation import wave_size
 from foredraft.models.files import atomic
-from foredraft.models.hardware import DTYPES
+from foredraft.models.hardware import DTYPES, choose_dtype
 from foredraft.models.settings import TargetSettings
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def fit_profile(timings: list[Timing], place: Placement, dtype: str) -> dict[str
     known = {
         "memory": psutil.virtual_memory().total if cpu else torch.accelerator.get_memory_info(place.verifier)[1],
         "devices": 1 if cpu else torch.accelerator.device_count(),
-        "itemsize": DTYPES[dtype].itemsize,
+        "itemsize": DTYPES[choose_dtype(dtype, place.verifier)].itemsize,
         "wave": wave_size(place.speculator),
         "bandwidth_share": 1,
         "compute_share": 1,

@@ -76,14 +76,14 @@ def _write(probe: Shape, folder: Path) -> None:
     model.save_pretrained(folder / "target")
     vocabulary = torch.arange(probe.drafter(DRAFTER).vocabulary)
     drafter = drafter_class(DRAFTER.kind)(DRAFTER, Source(str(folder / "target")), vocabulary)
-    drafter.profile = Profile(temperature=1.0, acceptance=0.5, miss=0.5, power=0.5, lookup_acceptance=0.1)
+    drafter.profile = Profile(acceptance=0.5, miss=0.5, power=0.5, lookup_acceptance=0.1)
     save_drafter(drafter, folder / "drafter", {}, {})
 
 
 def _time(engine: Engine, trial: Trial) -> dict[str, float]:
     """Medians over the rounds, but for the first ones, which set up kernels and graphs."""
     mode, batch, prompt, k, budget = trial
-    settings = DecodeSettings(mode, k, budget=budget, fallback="redraft", batch_size=batch, dtype=engine.settings.dtype)
+    settings = DecodeSettings(mode, k, budget=budget, fallback="redraft", batch_size=batch, copy=False)
     requests = [Request([token % 16 for token in range(prompt)], ROUNDS)] * batch  # equal prompts are read once
     engine.warm_up([Request(requests[0].prompt, 2)] * batch, settings)
     trace: list[Span] = []

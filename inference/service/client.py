@@ -97,7 +97,7 @@ class ServedSpeculator:
         verdicts = [verdict._replace(taps=verdict.taps.to("cpu", copy=True)) for verdict in verdicts]
         self.histories = {verdict.request: self.histories.get(verdict.request) or History() for verdict in verdicts}
         for verdict in verdicts:
-            self.histories[verdict.request].text.tokens += verdict.tokens
+            self.histories[verdict.request].text.extend(verdict.tokens)
             self.histories[verdict.request].taps.append(verdict.taps)
         if self.welcome is None and self.taps is not None:
             self._seek(patient=False)
@@ -108,10 +108,7 @@ class ServedSpeculator:
             except Refused as refusal:
                 self._give_up(refusal)
         self.lost += len(verdicts) - len(drafts)
-        if not drafts:
-            return [NO_DRAFT] * len(verdicts)
-        # The drafts of a batch must be of one size.
-        return [drafts.get(request) or each.text.draft(self.settings) for request, each in self.histories.items()]
+        return [drafts.get(request, NO_DRAFT) for request in self.histories]
 
     def _exchange(self, link: Link, welcome: dict[str, Any], verdicts: list[Verdict]) -> dict[int, Draft]:
         sent = self._within_limits(welcome, verdicts)
@@ -143,7 +140,7 @@ class ServedSpeculator:
         for verdict in sorted(verdicts, key=lambda verdict: verdict.request not in self.joined):
             history, joined = self.histories[verdict.request], verdict.request in self.joined
             tokens = verdict.tokens if joined else history.text.tokens
-            if len(history.text.tokens) > welcome["slots"]:
+            if len(history.text) > welcome["slots"]:
                 self._tell("context", f"a request is longer than its serve.context={welcome['slots']}")
             elif len(tokens) + overhead > most:
                 self._tell("size", f"a request's taps exceed its serve.message_mb={welcome['message_bytes'] / 1e6:g}")

@@ -28,7 +28,7 @@ class Track:
     ahead: SpeculationCache | None = None
 
     def hear(self, verdict: Verdict) -> None:
-        self.text.tokens += verdict.tokens
+        self.text.extend(verdict.tokens)
         if not self.repaired:
             before = self.verdict
             verdict = verdict._replace(
@@ -46,10 +46,11 @@ class Lane(Speculator):
         self.texts = {track.verdict.request: track.text for track in tracks}
         self.verdicts = [track.verdict for track in tracks]
         self.sent, self.states = [track.sent for track in tracks], [track.states for track in tracks]
+        self.cutoffs = [track.settings.cutoffs for track in tracks]
         self.spans.clear()
 
         cache = self.runner.cache
-        reach = max(len(track.text.tokens) for track in tracks) + 2 * (settings.size + 1) + self.scratch()
+        reach = max(len(track.text) for track in tracks) + 2 * (settings.size + 1) + self.scratch()
         # It only grows, and by doubling, because CUDA graphs hold its address.
         rows, slots = (1 << (count - 1).bit_length() for count in (len(tracks), reach))
         cache.reserve(max(rows, cache.kv.shape[1]), max(slots, cache.kv.shape[4] - cache.padding))
@@ -61,7 +62,7 @@ class Lane(Speculator):
         self._repair()
         for row, track in enumerate(tracks):
             if not track.repaired:
-                new = slice(track.stored, len(track.text.tokens) - self.runner.unread)
+                new = slice(track.stored, len(track.text) - self.runner.unread)
                 track.kv[..., new, :] = cache.kv[:, row, :, :, new]
                 # Reading the last token once more is how a later batch gets the anchor.
                 last = track.verdict._replace(tokens=track.verdict.tokens[-1:], taps=track.verdict.taps[-1:])

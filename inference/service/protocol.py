@@ -28,6 +28,8 @@ DRAFTING: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["nodes", "top_k"], (int, NOTHING)),
     **dict.fromkeys(["fanout", "glue", "sampler"], (str,)),
     **dict.fromkeys(["temperature", "top_p", "cache_aware"], NUMBER),
+    "copy": (bool, NOTHING),  # a verifier of release 0.3 sends neither
+    "cutoffs": (list, NOTHING),
 }
 
 
@@ -89,8 +91,9 @@ def wholes(values: Any, below: int, name: str) -> list[int]:
 def read_settings(values: dict[str, Any], budget: int, vocabulary: int) -> DecodeSettings:
     """`budget` is the most that is granted."""
     given = {name: field(values, name, *types) for name, types in DRAFTING.items()}
+    expect(all(type(cutoff) in NUMBER for cutoff in given["cutoffs"] or ()), "cutoffs that are numbers")
     try:
-        settings = DecodeSettings(**given)
+        settings = DecodeSettings("ssd", **given | {"copy": bool(given["copy"])})
     except ForedraftError as error:
         raise Refused("settings", str(error)[:200]) from None
     whole(settings.top_k or 1, 1, 2**63, "top_k")
@@ -120,8 +123,8 @@ def read_draft(value: Any, settings: DecodeSettings, vocabulary: int, columns: i
     """Whatever passes leaves a greedy or shared-noise answer as it is. `columns` counts the drafter's vocabulary."""
     expect(type(value) is list and len(value) == len(Draft._fields), "a draft of five fields")
     tokens, parents, probabilities, depth, hit = value
-    size, depths = settings.size, [0]
-    expect(len(wholes(tokens, vocabulary, "tokens")) == len(wholes(parents, size, "parents")) == size, f"{size} nodes")
+    size, depths = len(wholes(tokens, vocabulary, "tokens")), [0]
+    expect(1 <= size == len(wholes(parents, size, "parents")) <= settings.size, f"from 1 to {settings.size} nodes")
     for parent in parents:
         expect(parent < len(depths) and depths[parent] < settings.depth, f"a tree of depth {settings.depth}")
         depths.append(depths[parent] + 1)
@@ -130,7 +133,10 @@ def read_draft(value: Any, settings: DecodeSettings, vocabulary: int, columns: i
     if probabilities is not None:
         expect(settings.samples_drafts and depths[-1] == size, "probabilities only with a sampled chain")
         expect(_floats(probabilities, size, columns) and probabilities.dtype == torch.float32, "a row for each token")
-        expect((probabilities >= 0).all() and ((probabilities.sum(-1) - 1).abs() < 1e-2).all(), "rows that sum to 1")
+        sums = probabilities.sum(-1)
+        expect(
+            (probabilities >= 0).all() and (((sums - 1).abs() < 1e-2) | (sums == 0)).all(), "rows that sum to 1 or 0"
+        )
     return Draft(*value)
 
 

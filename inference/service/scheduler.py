@@ -75,7 +75,7 @@ class Scheduler:
 
     def ask(self, verdicts: dict[Track, Verdict], fast: bool) -> None:
         for track in verdicts:
-            if self.shrinking and track.text.tokens:
+            if self.shrinking and track.text:
                 self._cap.note(early=track in self.unguessed or track in self.members)
         self.waiting |= verdicts
         if fast:
@@ -130,14 +130,15 @@ class Scheduler:
     def _batch(self, due: Iterable[Track]) -> list[Track]:
         """The oldest, and those that draft in the same way."""
         settings = next(iter(due)).settings
-        self.batch = list(islice((track for track in due if track.settings == settings), self.settings.batch))
+        alike = (t for t in due if t.settings == settings and t.settings.drafter_alone == settings.drafter_alone)
+        self.batch = list(islice(alike, self.settings.batch))
         return self.batch
 
     def _redraft(self, tracks: list[Track]) -> None:
         # Long prompts take turns, or everyone would wait for all of them.
         before = accumulate((len(self.waiting[track].tokens) for track in tracks), initial=0)
         self.batch = tracks = [track for track, read in zip(tracks, before, strict=False) if read < READ_AT_ONCE]
-        joins = [not track.text.tokens for track in tracks]
+        joins = [not track.text for track in tracks]
         requests = [self._hear(track) for track in tracks]
         self.urgent.load(tracks, tracks[0].settings)
         found = self.urgent.redraft(list(range(len(tracks))))

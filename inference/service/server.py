@@ -20,7 +20,6 @@ from foredraft.inference.service.sessions import Sessions
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.checkpoint import open_checkpoint
-from foredraft.models.drafter import Profile
 from foredraft.models.errors import ForedraftError
 from foredraft.models.hardware import make_current, pick_device
 from foredraft.models.settings import TargetSettings
@@ -29,8 +28,6 @@ log = logging.getLogger(__name__)
 
 SPIN = 0.1  # seconds after a message, in which the next is awaited busily
 SWEEP = 0.5  # seconds between two looks for clients that have gone
-# For a drafter that was never validated. Fitting one takes the target, which the service does not load.
-ASSUMED = Profile(temperature=1.0, acceptance=0.7, miss=0.5, power=0.7, lookup_acceptance=0.2)
 
 
 class Service:
@@ -59,9 +56,8 @@ class Service:
             opened = open_checkpoint(checkpoint, target.name)
             make_current(self.device)
             drafter = load_drafter(opened, decode.dtype, self.device, target.compile)
-            drafter.profile = drafter.profile or ASSUMED
             self.scheduler = Scheduler(drafter, self.settings)
-            self.scheduler.warm_up(DecodeSettings())
+            self.scheduler.warm_up(DecodeSettings(mode="ssd"))
             self.sessions = Sessions(opened, self.scheduler, self.settings)
             self.close = cleanup.pop_all().close
         self.monitor.gauge("clients", "Open sessions", lambda: len(self.sessions.open))

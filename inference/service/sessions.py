@@ -106,7 +106,7 @@ class Sessions:
         verdicts = [protocol.read_verdict(value, tracks, session.settings, sizes.vocabulary, width) for value in values]
         expect(len({verdict.request for verdict in verdicts}) == len(verdicts), "one verdict a request")
         for verdict in verdicts:
-            held = len(tracks[verdict.request][1].text.tokens) if verdict.request in tracks else 0
+            held = len(tracks[verdict.request][1].text) if verdict.request in tracks else 0
             if held + len(verdict.tokens) > session.slots:
                 limit = f"its {session.slots} slots; serve.context={self.settings.context}"
                 raise Refused("context", f"a request is longer than {limit}")

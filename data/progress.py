@@ -1,0 +1,41 @@
+"""The data stage's progress. It counts the tokens that the target works through, since prompts differ in cost."""
+
+from collections.abc import Iterable
+
+from foredraft.inference.progress import progress
+
+BAR = "{l_bar}{bar}| [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
+
+
+class DataProgress:
+    """Moves through one shard's estimated cost after another."""
+
+    def __init__(self, costs: dict[int, float], missing: Iterable[int], prompts: int, answered: int) -> None:
+        """`costs` has the shards of this rank, which hold `prompts`. Of those, an earlier run has `answered` some."""
+        self.costs, self.prompts, self.answered = costs, prompts, answered
+        self.waiting = sorted(missing, reverse=True)
+        self.finished = sum(costs.values()) - sum(costs[shard] for shard in self.waiting)
+        self.bar = progress("data", sum(costs.values()), "token", self.finished, bar_format=BAR, smoothing=0)
+        self.read = 0  # tokens of the shard under way
+
+    def advance(self, tokens: int) -> None:
+        self.read += tokens
+        self._show(self.read / self.costs[self.waiting[-1]])
+
+    def count_answer(self, share: float) -> None:
+        """`share` is how much of its shard has been answered."""
+        self.answered += 1
+        self.bar.set_postfix_str(f"{self.answered}/{self.prompts} prompts answered", refresh=False)
+        self._show(share)
+
+    def finish_shard(self) -> None:
+        self._show(1)
+        self.finished += self.costs[self.waiting.pop()]
+        self.read = 0
+
+    def close(self) -> None:
+        self.bar.close()
+
+    def _show(self, share: float) -> None:
+        reached = self.finished + min(share, 1) * self.costs[self.waiting[-1]]
+        self.bar.update(max(min(reached, self.bar.total) - self.bar.n, 0))

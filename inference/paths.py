@@ -1,0 +1,42 @@
+"""A line of drafted tokens on the host: what the text suggests after it, and whether going on pays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from foredraft.inference.lookup import Lookup, Match
+from foredraft.inference.mixture import COPIES, LONG_MATCH, Candidate
+from foredraft.models.drafter import Profile
+
+
+@dataclass
+class Path:
+    text: Lookup | None  # None: nothing is copied
+    cutoffs: Sequence[float] | None = None  # as `decode.cutoffs`
+    before: list[int] = field(default_factory=list)  # between the text and the draft: under ssd, a guessed outcome
+    tokens: list[int] = field(default_factory=list)
+    prob: float = 1.0  # that all of `tokens` are accepted
+
+    @cached_property
+    def matches(self) -> list[Match]:
+        return [] if self.text is None else self.text.matches(self.before + self.tokens, COPIES)
+
+    @property
+    def in_long_match(self) -> bool:
+        return bool(self.matches) and self.matches[0].length >= LONG_MATCH
+
+    def then(self, candidate: Candidate) -> "Path":
+        return Path(self.text, self.cutoffs, self.before, [*self.tokens, candidate.token], self.prob * candidate.prob)
+
+    def goes_on(self, profile: Profile, depth: int) -> bool:
+        """Decided before the next token is drawn. Dropping a sampled token by its value would bias the answer."""
+        if len(self.tokens) == depth or not self.cutoffs:
+            return len(self.tokens) < depth
+        expected = profile.mixture.long_match if self.in_long_match else profile.acceptance
+        return self.prob * expected >= self.cutoffs[min(len(self.tokens), len(self.cutoffs)) - 1]
+
+    def finished_by_copying(self, profile: Profile, depth: int) -> "Path":
+        path = self
+        while path.in_long_match and path.goes_on(profile, depth):
+            path = path.then(Candidate(profile.mixture.long_match, path.matches[0].token))
+        return path
