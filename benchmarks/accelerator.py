@@ -94,7 +94,7 @@ def main() -> None:
 
     report("device", [describe(DEVICE), torch.__version__])
     report("copy_bytes_per_second", bandwidth := copy_bandwidth())
-    start, ar = perf_counter(), DecodeSettings(mode="ar")
+    start, ar = perf_counter(), DecodeSettings("ar", 5, copy=False)
     with Engine(str(arguments.folder / "drafter"), ar) as engine:
         report("setup_seconds", perf_counter() - start)
         target = engine.verifier.target

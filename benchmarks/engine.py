@@ -1,7 +1,7 @@
-"""Our engine and its peers on this CPU, in one run: greedy, bf16, prefill included.
+"""Our engine and its peers on this CPU, in one run: greedy, prefill included, each peer in its faster dtype.
 
     python benchmarks/engine.py --checkpoint runs/quickstart/drafter \\
-        [--vllm PYTHON] [--llama-bench PROGRAM --gguf 'PATH/{size}-bf16.gguf'] [--sizes 135M 360M 1.7B]
+        [--vllm PYTHON] [--llama-bench PROGRAM --gguf 'PATH/{size}-bf16.gguf' 'PATH/{size}-f16.gguf'] [--sizes 135M 360M 1.7B]
 
 Each peer gets a process of its own. Ours runs before the peers and again after them, so that drift shows.
 """
@@ -32,13 +32,7 @@ Json = dict[str, Any]
 
 MODEL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 NEW_TOKENS = {"135M": 96, "360M": 64, "1.7B": 32}
-SPECULATIVE = {
-    "sd": {"mode": "sd"},
-    "sd, k=auto": {"mode": "sd", "k": "auto"},
-    "sd, tree": {"mode": "sd", "k": 2, "width": 3, "nodes": 6},
-    "ssd": {"mode": "ssd"},
-    "ssd, auto": {"mode": "ssd", "k": "auto", "budget": "auto"},
-}
+SPECULATIVE: dict[str, Json] = {"auto": {"mode": "auto"}, "ssd": {"mode": "ssd"}}
 
 
 def make_job(size: str, arguments: argparse.Namespace) -> Json:
@@ -60,7 +54,7 @@ def make_job(size: str, arguments: argparse.Namespace) -> Json:
         "cases": cases,
         "checkpoint": arguments.checkpoint if size == "135M" else MODEL.format("135M"),
         "llama_bench": arguments.llama_bench,
-        "gguf": arguments.gguf and arguments.gguf.format(size=size),
+        "gguf": [name.format(size=size) for name in arguments.gguf],
     }
 
 
@@ -71,7 +65,7 @@ def run_ours(job: Json, arms: dict[str, Json]) -> dict[str, Json]:
         for name, changes in arms.items():
             speeds: dict[str, list[float]] = {}
             for case in job["cases"]:
-                if name != "ar" and case["batch_size"] > 1:
+                if name == "ssd" and case["batch_size"] > 1:
                     continue
                 settings = replace(engine.settings, batch_size=case["batch_size"], **changes)
                 requests = [Request(prompt, job["new_tokens"]) for prompt in case["prompts"]]
@@ -103,7 +97,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--vllm", help="the Python of vLLM's environment")
     parser.add_argument("--llama-bench")
-    parser.add_argument("--gguf")
+    parser.add_argument("--gguf", nargs="+", default=[], help="the fastest counts")
     arguments = parser.parse_args()
     peers = {
         "transformers": sys.executable,
@@ -112,10 +106,10 @@ def main() -> None:
     }
     for size in arguments.sizes:
         job = make_job(size, arguments)
-        speculative = {name: arm for name, arm in SPECULATIVE.items() if size == "135M" or name == "ssd, auto"}
-        results = run_ours(job, {"ar": {}} | speculative)
+        results = run_ours(job, {"ar": {}} | SPECULATIVE)
         results |= {peer: run_peer(python, peer, job) for peer, python in peers.items() if python}
-        results["ours, ar, again"] = run_ours(job, {"ar": {}})["ours, ar"]
+        again = run_ours(job, {"ar": {}, "auto": SPECULATIVE["auto"]})
+        results |= {f"{name}, again": result for name, result in again.items()}
         names = [case["name"] for case in job["cases"]]
         rows = [
             [

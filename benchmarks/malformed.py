@@ -19,7 +19,7 @@ ODD = [-1, 2**70, 1e300, float("nan"), "", "\ud800", [[]], [None] * 7, {"a": {}}
 
 def send_malformed(address: str, target: Source, count: int, seed: int = 0) -> Iterator[str]:
     """Yields the kind of each reply. Every message goes into a good session, so that it gets past the door."""
-    random, defaults = Random(seed), DecodeSettings()
+    random, defaults = Random(seed), DecodeSettings("ssd", 5)
     settings = {name: getattr(defaults, name) for name in protocol.DRAFTING}
     hello = {"number": 1, "target": target.fingerprint, "settings": settings, "rows": 2, "slots": 32}
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:

@@ -147,7 +147,9 @@ def in_foredraft(checkpoint: str, prompts: Any, k: int, length: int) -> list[dic
     from foredraft.inference.settings import DecodeSettings
     from foredraft.models.settings import TargetSettings
 
-    with Engine(checkpoint, DecodeSettings(mode="sd", k=k, dtype="float32"), TargetSettings(compile=False)) as engine:
+    with Engine(
+        checkpoint, DecodeSettings("sd", k, dtype="float32", copy=False), TargetSettings(compile=False)
+    ) as engine:
         tokens = [engine.request(prompt).prompt if isinstance(prompt, str) else prompt for prompt in prompts]
         answers = finished(engine.run([Request(prompt, length) for prompt in tokens]))
     return [

@@ -1,4 +1,4 @@
-"""Time plain greedy bf16 decoding in another runtime on the CPU, prefill included.
+"""Time plain greedy decoding in another runtime on the CPU, prefill included.
 
     PYTHON benchmarks/peers.py transformers|vllm|llama.cpp JOB.json RESULT.json
 
@@ -6,7 +6,7 @@ PYTHON is the peer's own interpreter, so nothing here imports foredraft.
 
 JOB     {"model": hub id or folder, "new_tokens": int, "repeats": int,
          "cases": [{"name": str, "batch_size": int, "prompts": [[token id, ...], ...]}],
-         "llama_bench": path or null, "gguf": path or null}
+         "llama_bench": path or null, "gguf": [path, ...]}
 RESULT  {"version": str, "start_seconds": float, "cases": {name: [new tokens a second, one per repeat]}}
 """
 
@@ -46,13 +46,31 @@ def measure(job: Json, generate: Callable[[Prompts, int], int]) -> dict[str, lis
     return speeds
 
 
+def fastest(results: list[Json]) -> Json:
+    """Case by case."""
+    speeds = {name: max((result["cases"][name] for result in results), key=sum) for name in results[0]["cases"]}
+    return results[0] | {"cases": speeds}
+
+
 def run_transformers(job: Json) -> Json:
+    """A short trial picks the dtype, because the wrong one can take many minutes."""
+    trial = job | {
+        "new_tokens": 16,
+        "repeats": 1,
+        "cases": [job["cases"][0] | {"prompts": job["cases"][0]["prompts"][:1]}],
+    }
+    dtype = max(("bfloat16", "float32"), key=lambda dtype: max(_run_transformers(trial, dtype)["cases"].values()))
+    print(f"transformers is faster in {dtype}")
+    return _run_transformers(job, dtype)
+
+
+def _run_transformers(job: Json, dtype: str) -> Json:
     start = time.perf_counter()
     import torch
     import transformers
 
     torch.set_num_threads(THREADS)
-    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
     # The checkpoint's own settings name a stop token, and may add sampling or penalties.
     model.generation_config = transformers.GenerationConfig(do_sample=False, pad_token_id=0)
     seconds = time.perf_counter() - start
@@ -117,8 +135,12 @@ def run_llama_cpp(job: Json) -> Json:
     if not (job.get("llama_bench") and job.get("gguf")):
         sys.exit('llama.cpp needs "llama_bench" and "gguf" in the job')
 
+    return fastest([_run_llama_cpp(job, gguf) for gguf in job["gguf"]])
+
+
+def _run_llama_cpp(job: Json, gguf: str) -> Json:
     def bench(lengths: list[int], steps: int, repeats: int) -> list[Json]:
-        command = [job["llama_bench"], "-m", job["gguf"], "-t", str(THREADS), "-r", str(repeats)]
+        command = [job["llama_bench"], "-m", gguf, "-t", str(THREADS), "-r", str(repeats)]
         command += ["-p", "0", "-n", "0", "-o", "json"]
         for length in lengths:
             command += ["-pg", f"{length},{steps}"]

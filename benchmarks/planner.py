@@ -65,7 +65,7 @@ def engine(arguments):
     size, hardware = arguments.size, read_hardware(arguments.profile)
     name, drafter = MODEL.format(size), arguments.drafter if size == "135M" else MODEL.format("135M")
     models, (count, length) = read_models(PlanSettings(), drafter, name, DrafterSettings()), ANSWERS[size]
-    with Engine(drafter, DecodeSettings(), TargetSettings(name=name)) as running:
+    with Engine(drafter, DecodeSettings("ssd"), TargetSettings(name=name)) as running:
         curves = models.curves if size == "135M" else Curves.of(running.profile)
         for mode, k, budget, fallback, batch, lists in CASES[size]:
             settings = DecodeSettings(mode, k, budget=budget, fallback=fallback, batch_size=batch)
@@ -101,7 +101,7 @@ def service(arguments):
     costs = replace(Scenario(*models[:3], hardware, 42, 128).costs["ssd"], verify=lambda *_: arguments.verify_ms / 1000)
     for row in map(json.loads, Path(arguments.rows).read_text().splitlines()):
         serve = ServeSettings(shrink=row["shrink"] == "true", batch=row["batch"])
-        settings = DecodeSettings(budget=row["budget"], fallback="redraft")
+        settings = DecodeSettings("ssd", 5, budget=row["budget"], fallback="redraft")
         expected = Simulation(costs, settings, serve, hardware.speculator.handoff_latency).run(row["verifiers"]).round
         case = {key: row[key] for key in ("shrink", "batch", "budget", "verifiers")}
         hits = {"hit rate": row["hit_rate"], "projected hit rate": expected.hit_rate}
@@ -143,7 +143,11 @@ def paper(_):
     for acceptance in 0.75, 0.8, 0.85, 0.9:
         curves = replace(ASSUMED, acceptance=(acceptance,), staleness=0)
         costs = Scenario(target, drafter, curves, read_hardware("h100"), 128, 512, devices=4).costs
-        settings = {"ar": DecodeSettings("ar"), "sd": DecodeSettings("sd", 6), "ssd": DecodeSettings(k=7, budget=24)}
+        settings = {
+            "ar": DecodeSettings("ar"),
+            "sd": DecodeSettings("sd", 6),
+            "ssd": DecodeSettings("ssd", 7, budget=24),
+        }
         rounds = {mode: costs[mode].expect(each, 1) for mode, each in settings.items()}
         row = {"acceptance": acceptance} | {mode: each.tokens / each.seconds for mode, each in rounds.items()}
         rows.append(

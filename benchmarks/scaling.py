@@ -33,7 +33,7 @@ def weight_bytes(model: torch.nn.Module) -> int:
 def main(checkpoint: str, target: str | None = None) -> None:
     me = psutil.Process()
     baseline = resident(me)
-    with Engine(checkpoint, DecodeSettings(), TargetSettings(name=target)) as engine:
+    with Engine(checkpoint, DecodeSettings("ssd", 5), TargetSettings(name=target)) as engine:
         engine.generate(["Explain why the sky is blue."])
         used = {"verifier": resident(me), "speculator": resident(me.children()[0])}
         needed = {"verifier": weight_bytes(engine.verifier.target) + engine.verifier.cache.kv.nbytes}

@@ -49,7 +49,7 @@ class Bench:
         self.arguments = arguments
         exact = arguments.measure not in ("hit", "load")  # the others compare drafts or tokens
         self.settings = DecodeSettings(
-            k=arguments.k, fallback="redraft", dtype="float32" if exact else "bfloat16", service_timeout=PATIENT
+            "ssd", arguments.k, fallback="redraft", dtype="float32" if exact else "auto", service_timeout=PATIENT
         )
         self.target = TargetSettings(name=arguments.target, compile=not exact and not arguments.eager)
         self.keys = {"checkpoint": arguments.checkpoint, "target.name": arguments.target or "null"}

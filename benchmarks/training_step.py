@@ -94,7 +94,7 @@ def make_step(folder: Path, case: Case) -> tuple[nn.Module, Callable[[], object]
         return peer.model, partial(peer.backward, samples, features, apart=case.objective != "speculators")
     drafter = drafter_class("eagle3")(DrafterSettings(), source, vocabulary)
     drafter.head.requires_grad_(False)  # the default, on both sides
-    settings = ObjectiveSettings(name=case.objective)
+    settings = ObjectiveSettings(name=case.objective, stride=2)
     stride = settings.stride if case.objective == "ssd" else 1
     objective, head = make_objective(settings, case.k), source.head()[vocabulary]
     unroll = Unroll(drafter, objective, head, stride, vocabulary[: case.scored]).to(DEVICE)

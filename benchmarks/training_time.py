@@ -68,7 +68,7 @@ def main() -> None:
         figures, _ = Validation(feed, DecodeSettings(), 0).run(
             open_checkpoint(name, source.name).read(), torch.bfloat16
         )
-        print(f"{name}: {figures['tokens_per_round']:.3f} tokens a round, hit rate {figures['hit_rate']:.3f}")
+        print(name, figures)
 
 
 if __name__ == "__main__":

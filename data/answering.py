@@ -124,10 +124,10 @@ class DataPlan:
         log.info("Keeping up to data.states_gb=%g of the target's states on disk, for training", room)
         return StateWriter(self.folder, self.taps, self.source.sizes.hidden, room * 1e9 / self.shards)
 
-    def _cost(self, shard: int) -> float:
+    def _cost(self, shard: int) -> int:
         """About how many tokens the target reads and writes for a shard."""
         prompts = self.characters[shard] / CHARACTERS_A_TOKEN + sum(kind.cost for kind in self._kinds(shard).values())
-        return prompts + len(self._numbers(shard)) * self.settings.max_new_tokens
+        return round(prompts) + len(self._numbers(shard)) * self.settings.max_new_tokens
 
     def _kinds(self, shard: int) -> dict[int, Kind]:
         """Of the shard's prompts that the target writes itself, by their numbers."""

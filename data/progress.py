@@ -10,7 +10,7 @@ BAR = "{l_bar}{bar}| [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
 class DataProgress:
     """Moves through one shard's estimated cost after another."""
 
-    def __init__(self, costs: dict[int, float], missing: Iterable[int], prompts: int, answered: int) -> None:
+    def __init__(self, costs: dict[int, int], missing: Iterable[int], prompts: int, answered: int) -> None:
         """`costs` has the shards of this rank, which hold `prompts`. Of those, an earlier run has `answered` some."""
         self.costs, self.prompts, self.answered = costs, prompts, answered
         self.waiting = sorted(missing, reverse=True)
@@ -37,5 +37,5 @@ class DataProgress:
         self.bar.close()
 
     def _show(self, share: float) -> None:
-        reached = self.finished + min(share, 1) * self.costs[self.waiting[-1]]
-        self.bar.update(max(min(reached, self.bar.total) - self.bar.n, 0))
+        reached = self.finished + int(min(share, 1) * self.costs[self.waiting[-1]])
+        self.bar.update(max(reached - self.bar.n, 0))

@@ -15,7 +15,7 @@ class Match(NamedTuple):
 
     token: int
     length: int  # how many of the last tokens occurred before it
-    count: int  # how often it followed those
+    times: int  # how often it followed those
     rivals: int  # how often another token did
     distance: int  # in tokens, from its latest occurrence after them to the end of the text
 
@@ -45,7 +45,7 @@ class Lookup:
                 break
             end = start + length  # a longer match cannot end later
             latest[text[end]] = length, end
-        found = []
+        found: list[Match] = []
         for token, (length, position) in sorted(latest.items(), key=lambda item: -item[1][0]):
             if len(found) < most:
                 count = text.count(text[-length:] + token)

@@ -46,7 +46,7 @@ class Evidence(NamedTuple):
             [
                 1.0,
                 math.log(match.length),
-                math.log(match.count),
+                math.log(match.times),
                 math.log1p(match.rivals),
                 math.log(match.distance),
                 float(rank > 0),

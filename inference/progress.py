@@ -8,7 +8,7 @@ from tqdm import tqdm
 from foredraft.models.hardware import first_rank
 
 
-def progress(stage: str, total: float, unit: str, done: float = 0, smoothing: float = 0.02, **style: Any) -> tqdm:
+def progress(stage: str, total: int, unit: str, done: int = 0, smoothing: float = 0.02, **style: Any) -> tqdm:
     return tqdm(
         desc=stage,
         total=total,

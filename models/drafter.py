@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -44,7 +44,7 @@ class Profile:
     def read(cls, stored: dict[str, Any]) -> "Profile":
         """From JSON, of this release or an earlier one."""
         mixture = Mixture(**_as_fields(Mixture, stored.get("mixture", {})))
-        return cls(**_as_fields(cls, stored) | {"mixture": mixture})
+        return replace(cls(**_as_fields(cls, stored)), mixture=mixture)
 
 
 def _as_fields(kind: type, stored: dict[str, Any]) -> dict[str, Any]:

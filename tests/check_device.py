@@ -59,7 +59,7 @@ class Checks:
         yield "target: states, bfloat16", 0.1, partial(self.states, "bfloat16")
         yield "data: tokens", 0, self.answers
         for name, run in RUNS.items():
-            # Muon orthogonalises in bfloat16, whatever the model's dtype.
+            # Muon's orthogonalising magnifies small differences.
             allowed = 0.05 if run["optimizer"] == "muon" else 5e-3
             yield f"train {name}, {run['optimizer']}: losses", allowed, partial(self.losses, name, **run)
         for kind in "eagle3", "medusa":
@@ -93,7 +93,9 @@ class Checks:
 
     def engine(self, kind, dtype):
         """With the drafter that the CPU trained, so that a difference is decoding's own."""
-        settings = DecodeSettings(dtype=dtype, max_new_tokens=24, batch_size=3, fallback="redraft", timeout=600)
+        settings = DecodeSettings(
+            "ssd", 5, dtype=dtype, max_new_tokens=24, batch_size=3, fallback="redraft", timeout=600
+        )
         return Engine(str(self.folder / "expected" / kind / "drafter"), settings, self.target, ["ar", "sd", "ssd"])
 
     def tokens(self, kind):

@@ -1,13 +1,19 @@
+import os
 from dataclasses import replace
 
 import pytest
 import tiny
+import torch
 
 from foredraft import stages
 from foredraft.inference.loading import load_drafter
 from foredraft.inference.speculator import Speculator
 from foredraft.models.checkpoint import open_checkpoint
 from foredraft.models.settings import DrafterSettings
+
+# The tests' models are too small to share out, and two workers' thread pools would spin against each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -15,9 +15,10 @@ import tiny
 from filelock import FileLock
 
 from foredraft import cli, commands
+from foredraft.train.features import Features
 
 FOREDRAFT = [sys.executable, "-m", "foredraft"]
-SMALL = "data.max_new_tokens=16 train.steps=4 decode.max_new_tokens=12 decode.dtype=float32"
+SMALL = "data.max_new_tokens=16 train.steps=4 decode.max_new_tokens=12 decode.dtype=float32 decode.k=5"
 
 
 @pytest.fixture
@@ -70,6 +71,24 @@ def test_run_goes_from_a_target_to_figures_and_reuses_them(foredraft, source, pr
     assert json.loads((tmp_path / "o/earlier/1/results.json").read_text()) == results
 
 
+def test_run_evaluates_on_held_out_prompts_and_serves_the_best_k(foredraft, source, tmp_path, monkeypatch):
+    texts, used, look_up = tiny.texts(40), set(), Features.__call__
+    monkeypatch.setattr(Features, "__call__", lambda self, read: used.update(map(tuple, read)) or look_up(self, read))
+    path = tiny.write_prompts(tmp_path / "mine.jsonl", texts)
+    line = f"run out=o target.name={source.name} data.path={path} {SMALL} decode.k=auto eval.modes=[ar,sd]"
+    status, said, _ = foredraft(line)
+    assert status == 0 and "Measured on prompts held out of your data" in said
+
+    asked = {json.loads(row)["prompt"] for row in (tmp_path / "o/generations.jsonl").read_text().splitlines()}
+    trained = [source.tokenizer.decode(text) for text in used]
+    assert len(asked) == 4 and asked < {f"<user>{text}<end><bot>" for text in texts}
+    assert len(trained) == 36 and not any(text.startswith(tuple(asked)) for text in trained)
+
+    best = json.loads((tmp_path / "o/results.json").read_text())["other_runtimes"]["k"]
+    assert f"a fixed K={best}," in said and f'"num_speculative_tokens": {best}}}' in said
+    assert '"num_speculative_tokens": 8}' in foredraft("export checkpoint=o/drafter out=o/export decode.k=8")[1]
+
+
 def test_evaluate_sweeps_batches_live_and_settings_by_replay(foredraft, checkpoints, prompts, tmp_path):
     line = f"evaluate checkpoint={checkpoints['eagle3']} out=o eval.path={prompts} eval.limit=6 {SMALL}"
     line += " eval.batch_sizes=[3]"
@@ -79,7 +98,9 @@ def test_evaluate_sweeps_batches_live_and_settings_by_replay(foredraft, checkpoi
     assert [(each["batch_size"], list(each["modes"])) for each in results["batch_sizes"]] == [
         (n, ["ar", "sd", "ssd"]) for n in (1, 3)
     ]
-    swept = {(point["k"], point["budget"]): point for point in results["sweep"]}
+    swept = {(point["k"], point["budget"]): point for point in results["sweep"] if point["mode"] == "ssd"}
+    assert [point["k"] for point in results["sweep"] if point["mode"] == "sd"] == [2, 5]
+    assert all(point["projected_speedup"] > 0 for point in results["sweep"])
     assert swept[5, 1]["hit_rate"] < swept[5, 16]["hit_rate"] == results["modes"]["ssd"]["hit_rate"]
     assert swept[2, 16]["tokens_per_round"] <= 3
 

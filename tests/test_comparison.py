@@ -71,7 +71,7 @@ def test_compare_gives_the_live_engines_figures_and_measures_nothing_twice(runs,
 
 
 def test_forced_hits_equal_a_budget_that_holds_every_outcome(source, verifier):
-    drafter, decode = tiny.make_drafter(source), DecodeSettings(k=3, budget=4 * len(tiny.TOKENS))
+    drafter, decode = tiny.make_drafter(source), DecodeSettings("ssd", 3, budget=4 * len(tiny.TOKENS))
     answers = tiny.run(verifier, None, tiny.requests(5), replace(decode, mode="ar"))
     verifier.configure(decode, drafter.taps)
     recordings = [record(verifier, answer.request.prompt, answer.tokens) for answer in answers]

@@ -11,6 +11,7 @@ from foredraft.data import answering, own_prompts
 from foredraft.data.answering import DataPlan
 from foredraft.data.completing import LocalTarget
 from foredraft.data.corpus import Corpus, Sample, shard_path, write_shard
+from foredraft.data.progress import DataProgress
 from foredraft.inference import cache
 from foredraft.inference.messages import Request
 from foredraft.models.chat import encode_opening, encode_prompt
@@ -77,7 +78,7 @@ def test_a_repeated_prompt_is_counted_and_never_in_both_splits(tmp_path):
             shard_path(tmp_path, shard), [Sample([n], [shard, 0]) for n in range(10 * shard, 10 * shard + 30)], counts
         )
     corpus = Corpus(tmp_path, 2)
-    training, validation = ({corpus[index].prompt[0] for index in part} for part in corpus.split(64))
+    training, validation = ({corpus[index].prompt[0] for index in part} for part in corpus.split(64)[:2])
     assert (len(training), len(validation), training | validation) == (36, 4, set(range(40)))
     assert corpus.dropped == {"repeats an earlier prompt": 20}
     counts = Counter(token for index in corpus.split(64)[0] for token in corpus[index].answer)
@@ -170,3 +171,16 @@ def test_a_folder_of_the_first_release_is_finished_as_it_was_begun(source, tmp_p
     config.data.path = tiny.write_prompts(tmp_path / "b.jsonl", tiny.texts(12, seed=1))
     with pytest.raises(ForedraftError, match=r"data\.path \(prompts\)"):
         stages.data(config)
+
+
+def test_progress_moves_before_the_first_answer_and_ends_whole(source, tmp_path, monkeypatch):
+    shown, show = [], DataProgress._show
+    monkeypatch.setattr(
+        DataProgress, "_show", lambda self, share: (show(self, share), shown.append((self.bar.n, self.answered)))
+    )
+    config = tiny.config(source, tmp_path, None)
+    config.data.limit, config.data.batch_size = 40, 20
+    stages.data(config)
+    plan = DataPlan(source, config.data, 0, tmp_path / "data")
+    assert len({done for done, answered in shown if not answered}) > 10  # while the target writes its prompts
+    assert shown == sorted(shown) and shown[-1] == (plan._cost(0) + plan._cost(1), 40)

@@ -9,7 +9,6 @@ import torch
 
 from foredraft.inference import metrics, speculation, speculator
 from foredraft.inference.growth import Growth
-from foredraft.inference.lookup import Lookup
 from foredraft.inference.messages import Draft, Request, Verdict
 from foredraft.inference.replay import record, replay
 from foredraft.inference.sampling import accept
@@ -39,6 +38,8 @@ def random_settings(random):
         glue=random.choice(["carried", "fresh"]),
         fallback=random.choice(["redraft", "fast", "auto"]),
         batch_size=random.choice([1, 2, 5]),
+        copy=random.random() < 0.75,
+        cutoffs=[random.random() / 3 for _ in range(3)] if width == 1 and random.random() < 0.7 else None,
         **random.choice([{}, {"temperature": 0.8}, {"temperature": 1.0, "top_k": 5, "top_p": 0.8}]),
     )
 
@@ -71,7 +72,7 @@ def test_timing_and_neighbours_change_no_round(verifier, speculators, small_wave
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_drafters_are_accepted_hit_and_missed(verifier, speculators, kind):
-    answers = tiny.run(verifier, speculators[kind], tiny.requests(12), DecodeSettings(budget=4, batch_size=4))
+    answers = tiny.run(verifier, speculators[kind], tiny.requests(12), DecodeSettings("ssd", budget=4, batch_size=4))
     assert metrics.tokens_per_round(answers) > 1.25
     assert 0.2 < metrics.hit_rate(answers) < 0.98
     for answer in answers:
@@ -82,7 +83,7 @@ def test_drafters_are_accepted_hit_and_missed(verifier, speculators, kind):
 
 def test_stop_token_and_limit_hold_in_the_middle_of_a_round(source, verifier):
     itself = Speculator(open_checkpoint(source.name, source.name).load(torch.float32, tiny.DEVICE))
-    request, settings = Request([2, 7, 8, 3], 13), DecodeSettings(mode="sd", temperature=2.0)
+    request, settings = Request([2, 7, 8, 3], 13), DecodeSettings(mode="sd", temperature=2.0, copy=False)
     (whole,) = tiny.run(verifier, itself, [request], settings)
     assert [each.accepted for each in whole.rounds] == [5, 5]
     stop = next(token for token in whole.tokens[2:5] if token not in whole.tokens[:2])
@@ -103,7 +104,7 @@ def fresh_draft(verifier, drafter, text, settings):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_miss_is_repaired_before_it_is_redrafted(verifier, speculators, kind):
-    request, settings = Request([2, 7, 8, 9, 3], 40, seed=0), DecodeSettings(budget=1, temperature=1.0)
+    request, settings = Request([2, 7, 8, 9, 3], 40, seed=0), DecodeSettings("ssd", budget=1, temperature=1.0)
     (answer,) = tiny.run(verifier, speculators[kind], [request], settings)
     length, misses = 1, 0
     for each in answer.rounds:
@@ -119,7 +120,7 @@ def test_a_miss_is_repaired_before_it_is_redrafted(verifier, speculators, kind):
 
 def test_a_tree_holds_the_likeliest_paths(verifier, speculators):
     text, drafter = [2, 7, 8, 9, 3, 12], speculators["eagle3"]
-    tree = fresh_draft(verifier, drafter, text, DecodeSettings(k=2, width=6, nodes=6))
+    tree = fresh_draft(verifier, drafter, text, DecodeSettings("ssd", k=2, width=6, nodes=6, copy=False))
     with torch.inference_mode():
         batch, anchor = drafter._repair()
         first = anchor.logits[0, 0].log_softmax(-1)
@@ -150,7 +151,7 @@ def test_an_early_answer_leaves_only_the_needed_branch(verifier, speculators, mo
     widths, step = [], Growth.step
     monkeypatch.setattr(Growth, "step", lambda growth: (widths.append(growth.shape[1]), step(growth)))
     (answer,) = tiny.run(
-        verifier, speculators["eagle3"], [Request([2, 7, 3], 20)], DecodeSettings(budget=150), patience=lambda: 2
+        verifier, speculators["eagle3"], [Request([2, 7, 3], 20)], DecodeSettings("ssd", budget=150), patience=lambda: 2
     )
     assert metrics.hit_rate([answer]) > 0.5
     assert sum(width > 1 for width in widths) == len(answer.rounds)
@@ -161,25 +162,20 @@ def test_the_fast_fallback_starts_at_its_batch_size(verifier, speculators):
     batch = [Request([2, token, 3], 30) for token in (7, 8, 9)]
     for size, fast in (2, False), (3, True):
         answers = tiny.run(
-            verifier, speculators["eagle3"], batch, DecodeSettings(budget=1, batch_size=size), fast_from=3
+            verifier, speculators["eagle3"], batch, DecodeSettings("ssd", budget=1, batch_size=size), fast_from=3
         )
         assert any(each.depth is None for answer in answers for each in answer.rounds) == fast
 
 
-def test_lookup_continues_the_longest_match():
-    text = Lookup()
-    text.tokens = [1, 2, 3, 4, 9, 3, 5, 2, 3]
-    assert text.continuation(3) == [4, 9, 3]
-    text.tokens += [7, 8, 7, 8]
-    assert text.draft(DecodeSettings(k=3, width=2, nodes=5)) == Draft([7, 8, 7, 7, 7], [0, 1, 2, 2, 2])
-
-
 def test_a_repeated_token_outside_the_draft_vocabulary_is_guessed(verifier, speculators):
     drafter = speculators["eagle3"]
-    unknown = (drafter.runner.columns < 0).nonzero()[:3, 0].tolist()
-    verifier.configure(DecodeSettings(), drafter.drafter.taps)
+    unknown = (drafter.drafter.columns() < 0).nonzero()[:3, 0].tolist()
+    verifier.configure(DecodeSettings("ssd"), drafter.drafter.taps)
     looping = [record(verifier, [2, *unknown * 2], unknown * 4)]
-    rates = [metrics.hit_rate(replay(looping, drafter, DecodeSettings(fanout=name))) for name in ("ranked", "drafter")]
+    rates = [
+        metrics.hit_rate(replay(looping, drafter, DecodeSettings("ssd", fanout=name, copy=False)))
+        for name in ("ranked", "drafter")
+    ]
     assert rates == [1, 0]
 
 
@@ -203,7 +199,8 @@ def test_a_batch_that_cannot_fit_says_what_to_lower(source):
         ({"budget": "many"}, "decode.budget=many"),
         ({"cache_aware": 0.5}, "decode.cache_aware.*decode.sampler"),
         ({"nodes": 9}, "decode.nodes=9.*decode.k=5.*decode.width=1"),
-        ({"k": "auto", "width": 2}, "decode.k=auto.*decode.width"),
+        ({"k": 3, "width": 2, "cutoffs": [0.1]}, "decode.cutoffs.*decode.width"),
+        ({"k": 3, "cutoffs": [float("nan")]}, "decode.cutoffs"),
         ({"temperature": float("nan")}, "decode.temperature"),
     ],
 )

@@ -20,7 +20,7 @@ from foredraft.models.errors import ForedraftError
 def test_training_and_ssd_need_no_triton_compiler_or_packed_weights(source, prompts, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(torch, "compile", None)
-    monkeypatch.setattr(speed, "_packs", lambda _: False)
+    monkeypatch.setattr(speed, "prepack", lambda linear, _: linear)
     for module in speculation, speculator:
         monkeypatch.setattr(module, "wave_size", lambda _: 64)
     checkpoint = Checkpoint(stages.train(tiny.config(source, tmp_path, prompts, steps=2, dtype="bfloat16")))
@@ -28,7 +28,7 @@ def test_training_and_ssd_need_no_triton_compiler_or_packed_weights(source, prom
     verifier, batch, model = tiny.verifier_for(source), tiny.requests(3), tiny.reference(source)
     for cache in verifier.cache, drafter.runner.cache:
         cache.granule, cache.padding, cache.chunk = 256, 64, 2048  # an accelerator's
-    answers = tiny.run(verifier, drafter, batch, DecodeSettings(k=3, width=2, budget=70, batch_size=2))
+    answers = tiny.run(verifier, drafter, batch, DecodeSettings("ssd", k=3, width=2, budget=70, batch_size=2))
     assert [answer.tokens for answer in answers] == [tiny.generated(model, request) for request in batch]
 
 

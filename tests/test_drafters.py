@@ -67,7 +67,7 @@ def after_bonus(drafter, outputs, token):
 @pytest.mark.parametrize("mode", ["sd", "ssd"])
 def test_medusa_drafts_from_the_anchor_and_on_a_hit_from_later_heads(source, verifier, mode, settings):
     drafter, request = random_medusa(source, **settings), Request([2, 7, 8, 9, 3], 60)
-    decoding = DecodeSettings(mode=mode, k=3, budget=24, glue="fresh", fallback="redraft")
+    decoding = DecodeSettings(mode=mode, k=3, budget=24, glue="fresh", fallback="redraft", copy=False)
     (answer,) = tiny.run(verifier, Speculator(drafter), [request], decoding)
     text, length, anchor = request.prompt + answer.tokens, len(request.prompt) + 1, None
     states = verifier.features(text)[0]

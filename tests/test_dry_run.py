@@ -102,14 +102,16 @@ def test_strategies_share_out_the_optimiser(tmp_path):
 @pytest.mark.parametrize("kind", ["eagle3", "mtp", "medusa"])
 def test_the_disk_is_what_a_run_writes(tmp_path, prompts, kind):
     source = tiny.make_target(tmp_path / "target", hidden_size=128, intermediate_size=256)
-    config = tiny.config(source, tmp_path / "out", prompts, steps=4, cache=str(tmp_path / "cache"))
+    config = tiny.config(source, tmp_path / "out", prompts, steps=4, cache=str(tmp_path / "cache"), test_prompts=0)
     config = replace(config, drafter=drafter_settings(kind))
+    config.data.folder, config.data.states_gb = str(tmp_path / "answers"), 1.0 if kind == "eagle3" else 0.0
     assert needs(config).texts.number == 20
     stages.train(config)
     disk = list(needs(config).disk.values())
     files = "out/train/state.safetensors", "out/drafter/*.safetensors", "cache/**/*.safetensors"
     state, drafter, cache = (sum(path.stat().st_size for path in tmp_path.glob(each)) for each in files)
-    assert disk[1:] == pytest.approx([2 * state, drafter, cache], rel=0.06)
+    stored = [sum(path.stat().st_size for path in tmp_path.glob("answers/states/*"))] * (kind == "eagle3")
+    assert disk[1:] == pytest.approx([*stored, 2 * state, drafter, cache], rel=0.06)
 
 
 @pytest.mark.parametrize(("kind", "name"), [("eagle3", "ssd"), ("mtp", "sync"), ("medusa", "ssd")])

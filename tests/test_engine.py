@@ -17,7 +17,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
 
-SETTINGS = DecodeSettings(dtype="float32", budget=6, fallback="redraft", max_new_tokens=30)
+SETTINGS = DecodeSettings("ssd", 5, dtype="float32", budget=6, fallback="redraft", max_new_tokens=30)
 
 
 @pytest.fixture(scope="module", params=["eagle3", "mtp", "lm"])
@@ -58,8 +58,12 @@ def test_the_drafter_works_while_the_target_verifies(engine):
 
 
 def test_auto_settings_are_chosen_and_change_no_answer(engine):
-    auto, batch = replace(SETTINGS, k="auto", budget="auto", fallback="auto", batch_size=2), tiny.requests(3)
-    chosen, _ = engine.plan(auto)
+    auto, batch = (
+        replace(SETTINGS, mode="auto", k="auto", budget="auto", fallback="auto", batch_size=2),
+        tiny.requests(3),
+    )
+    assert engine.plan(auto).settings.mode in ("ar", "sd", "ssd")
+    chosen = engine.plan(replace(auto, mode="ssd")).settings
     assert isinstance(chosen.k, int) and isinstance(chosen.budget, int)
     assert [a.tokens for a in finished(engine.run(batch, auto))] == [a.tokens for a in finished(engine.run(batch))]
 

@@ -48,7 +48,9 @@ def exported(checkpoint, folder, format="vllm"):
 def assert_drafts_alike(checkpoint, config, weights):
     speculator, target = Speculator(checkpoint.load(torch.float32, tiny.DEVICE)), tiny.reference(checkpoint.target)
     request, length = Request(list(range(2, 32)), 8), 1
-    (answer,) = tiny.run(tiny.verifier_for(checkpoint.target), speculator, [request], DecodeSettings(mode="sd", k=5))
+    (answer,) = tiny.run(
+        tiny.verifier_for(checkpoint.target), speculator, [request], DecodeSettings("sd", 5, copy=False)
+    )
     assert answer.rounds
     for each in answer.rounds:
         assert published.draft(config, weights, target, request.prompt + answer.tokens[:length], 5) == each.draft
@@ -96,7 +98,7 @@ def test_a_memorised_answer_is_fully_accepted_after_export(source, verifier, tmp
             published.draft(config, weights, tiny.reference(source), request.prompt + answer[:at], 5)
             == answer[at : at + 5]
         )
-    (live,) = tiny.run(verifier, Speculator(drafter), [request], DecodeSettings())
+    (live,) = tiny.run(verifier, Speculator(drafter), [request], DecodeSettings("ssd", copy=False))
     assert [(each.accepted, each.hit) for each in live.rounds[1:]] == [(5, True)] * 5
 
 

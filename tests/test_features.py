@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import stages
+from foredraft.data.corpus import Corpus
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.target import Target
@@ -110,7 +111,7 @@ def test_one_pass_feeds_a_sweep(verifier, read):
 def test_a_cache_and_a_sweep_change_no_weight(source, prompts, tmp_path, monkeypatch):
     def train(name, memory_gb=0, cache=None):
         config = tiny.config(source, tmp_path / name, prompts, steps=2, memory_gb=memory_gb, cache=cache)
-        config.data.folder = str(tmp_path / "answers")
+        config.data.folder, config.data.states_gb = str(tmp_path / "answers"), 0
         return load_file(stages.train(config) / "model.safetensors")
 
     plain = train("plain")
@@ -121,3 +122,24 @@ def test_a_cache_and_a_sweep_change_no_weight(source, prompts, tmp_path, monkeyp
         swept = train("swept", memory_gb=1)
     cached = train("cached", cache=str(tmp_path / "cache"))
     torch.testing.assert_close([filling, swept, cached], [plain] * 3, **EXACT or {"atol": 1e-3, "rtol": 1e-2})
+
+
+def test_the_data_stage_leaves_the_states_that_training_reads(source, verifier, prompts, tmp_path, monkeypatch):
+    config = tiny.config(source, tmp_path, prompts, steps=2)
+    corpus = Corpus.open(stages.data(config))
+    texts = [(prompt + answer)[:-1] for prompt, answer in (corpus[index] for index in range(len(corpus)))]
+    stored = make(verifier, answers=corpus.folder)(texts)
+    torch.testing.assert_close(stored, [verifier.features(text) for text in texts], atol=1e-4, rtol=2**-8)
+    other_taps = make(verifier, (1, 4), answers=corpus.folder)(texts)
+    torch.testing.assert_close(other_taps, [verifier.features(text) for text in texts], **EXACT)
+
+    monkeypatch.setattr(Target, "forward", None)
+    stages.train(config)
+    assert not (corpus.folder / "states").exists()
+
+
+def test_the_stored_states_keep_to_their_room(source, prompts, tmp_path):
+    config = tiny.config(source, tmp_path, prompts)
+    config.data.states_gb, config.data.batch_size = 6e-5, 10
+    sizes = [path.stat().st_size for path in (stages.data(config) / "states").iterdir()]
+    assert len(sizes) == 2 and all(1e4 < size < 3e4 + 1000 for size in sizes)

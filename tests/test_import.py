@@ -79,7 +79,9 @@ def test_native_mtp_goes_back_unchanged(tmp_path, family):
 
 def test_an_import_decodes_under_ssd_with_default_settings(source, verifier, tmp_path):
     name = published.write(tmp_path, *published.make(source, **CASES["narrow"][2]))
-    with Engine(name, DecodeSettings(dtype="float32", max_new_tokens=12), TargetSettings(source.name)) as engine:
+    with Engine(
+        name, DecodeSettings("ssd", 5, dtype="float32", max_new_tokens=12), TargetSettings(source.name)
+    ) as engine:
         (answer,) = engine.generate(["hello"])
     assert answer.tokens == tiny.generated(tiny.reference(source), answer.request)
 

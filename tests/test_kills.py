@@ -105,11 +105,11 @@ def test_killed_again_and_again_a_run_ends_as_an_unbroken_one(small, tmp_path, r
     assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
 
 
-def terminated_in_the_second_save(config):
+def terminated_in_the_second_shards_save(config):
     saves, fsync = count(1 if rank() else 0), os.fsync  # the first rank also saves the settings
 
     def saving(descriptor):
-        if next(saves) == 2:
+        if next(saves) == 4:  # each shard's states come before it
             os.kill(os.getpid(), signal.SIGTERM)
         fsync(descriptor)
 
@@ -121,7 +121,7 @@ def terminated_in_the_second_save(config):
 def test_sigterm_ends_the_data_stage_with_its_finished_shards(small, tmp_path, ranks):
     whole, broken = small(tmp_path / "a"), small(tmp_path / "b")
     whole.data.batch_size = broken.data.batch_size = 30
-    for ended in launch(ranks, terminated_in_the_second_save, broken):
+    for ended in launch(ranks, terminated_in_the_second_shards_save, broken):
         assert ended.status == 143 and "The same command goes on" in ended.stderr
     kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "b" / "data").glob("*shard*")}
     assert len(kept) == ranks

@@ -5,7 +5,7 @@ from foredraft.inference.messages import Answer, Request, Round, Span
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.timeline import handoff
 
-ROUNDS = [Round([], 0, 0, None), Round([], 2, 1, True), Round([], 1, 0, False)]
+ROUNDS = [Round([0, 0], 0, 0, None), Round([0, 0], 2, 1, True), Round([0, 0], 1, 0, False)]
 
 
 def answer(seconds):
@@ -13,7 +13,7 @@ def answer(seconds):
 
 
 def test_each_figure_has_its_definition():
-    figures = metrics.summarize([answer(1.0), answer(3.0)], DecodeSettings(k=2), [answer(2.0), answer(6.0)])
+    figures = metrics.summarize([answer(1.0), answer(3.0)], DecodeSettings("ssd", 2), [answer(2.0), answer(6.0)])
     assert figures["tokens_per_round"] == 2.0
     assert figures["acceptance_by_position"] == {"cumulative": [2 / 3, 1 / 3], "conditional": [2 / 3, 1 / 2]}
     assert [(each["depth"], each["rate"]) for each in figures["acceptance_by_depth"]] == [(0, 0.5), (1, 0.5), (2, 1.0)]
@@ -25,7 +25,7 @@ def test_each_figure_has_its_definition():
 
 
 def test_an_answer_without_rounds_has_no_rates():
-    figures = metrics.summarize([Answer(0, Request([1], 1), [4], [], True, 1.0)], DecodeSettings(), None)
+    figures = metrics.summarize([Answer(0, Request([1], 1), [4], [], True, 1.0)], DecodeSettings("ssd"), None)
     assert (figures["tokens_per_round"], figures["hit_rate"], figures["intervals"]) == (None, None, {})
 
 
@@ -40,7 +40,7 @@ def test_handoff_counts_hits_only():
 
 
 def test_a_round_counts_under_the_length_of_the_text_before_it():
-    answer = Answer(0, Request([5] * 6, 20), rounds=[Round([], accepted, 0, None) for accepted in (0, 3, 4, 1)])
+    answer = Answer(0, Request([5] * 6, 20), rounds=[Round([0, 0], accepted, 0, None) for accepted in (0, 3, 4, 1)])
     assert metrics.tokens_per_round_by_context([answer]) == [  # the rounds start after 7, 8, 12 and 17 tokens
         {"context": 8, "tokens_per_round": 2.5, "rounds": 2},
         {"context": 16, "tokens_per_round": 5, "rounds": 1},

@@ -165,7 +165,7 @@ def test_adapting_starts_at_the_source_and_moves_all_that_learns(target, prompts
     corpus, greedy = Corpus.open(tmp_path / "data"), DecodeSettings(k=5)
     verifier.configure(greedy, start.taps)
     held_out = [corpus[index] for index in corpus.split(config.train.validation_prompts)[1]]
-    _, answers = fit_profile(start, [record(verifier, *sample[:2], 0) for sample in held_out], greedy)
+    _, answers, _ = fit_profile(start, [record(verifier, *sample[:2], 0) for sample in held_out], greedy)
     first = json.loads((tmp_path / "train" / "log.jsonl").read_text().splitlines()[0])
     assert first["step"] == 0 and first["validation/tokens_per_round"] == tokens_per_round(answers)
     assert first["validation/hit_rate"] == hit_rate(answers)

@@ -48,7 +48,7 @@ def scenario(checkpoint=None, target=None, **settings):
 
 
 def plan(out, checkpoint=None, target=None, decode=None, **settings):
-    rest = PlanSettings(**settings), decode or DecodeSettings(), ServeSettings(), TargetSettings()
+    rest = PlanSettings(**settings), decode or DecodeSettings("ssd"), ServeSettings(), TargetSettings()
     return write_plan(out, models(checkpoint, target, **settings), *rest)
 
 
@@ -75,14 +75,14 @@ def test_with_drafting_hidden_the_speed_is_saguaros(batch):
     costs = Costs(CURVES, lambda *_: 1.0, lambda *_: 0.02, wave=64)
     hit, _ = CURVES.steady(5, 16, fast=False)
     tokens = hit * CURVES.tokens(5, "hit") + (1 - hit) * CURVES.tokens(5)
-    assert costs.speed(DecodeSettings(), batch) == pytest.approx(tokens / (hit**batch + (1 - hit**batch) * 1.1))
+    assert costs.speed(DecodeSettings("ssd"), batch) == pytest.approx(tokens / (hit**batch + (1 - hit**batch) * 1.1))
 
 
 @pytest.mark.parametrize("fallback", ["redraft", "fast"])
 @pytest.mark.parametrize(("draft", "budget", "batch"), [(0.02, 16, 1), (0.02, 16, 4), (0.09, 64, 1)])
 def test_one_simulated_verifier_has_the_formulas_speed(fallback, draft, budget, batch):
     costs = Costs(CURVES, lambda *_: 1.0, lambda *_: draft, wave=16)
-    settings = DecodeSettings(budget=budget, fallback=fallback, batch_size=batch)
+    settings = DecodeSettings("ssd", budget=budget, fallback=fallback, batch_size=batch)
     simulated = Simulation(costs, settings, ServeSettings(), 0.0).run(1).round
     expected = costs.expect(settings, batch, fallback == "fast")
     assert simulated == pytest.approx(expected, rel=0.1)
@@ -90,7 +90,7 @@ def test_one_simulated_verifier_has_the_formulas_speed(fallback, draft, budget, 
 
 def test_a_crowded_speculator_shrinks_budgets_and_cannot_outrun_its_own_work():
     costs = Costs(CURVES, lambda *_: 1.0, lambda requests, rows: 0.01 + 0.002 * requests * rows, wave=16)
-    few, many = (Simulation(costs, DecodeSettings(), ServeSettings(), 0.02).run(count) for count in (2, 128))
+    few, many = (Simulation(costs, DecodeSettings("ssd"), ServeSettings(), 0.02).run(count) for count in (2, 128))
     assert few.budget > many.budget and few.round.hit_rate > many.round.hit_rate and few.busy < many.busy <= 1
     assert many.round.seconds >= 128 * (0.01 + 0.002 * 10) > few.round.seconds
 
@@ -204,7 +204,9 @@ def test_curves_are_recovered_from_an_evaluation_with_a_sweep():
     rates = {"conditional": [0.7, 0.5, 0.6, 1.0], "cumulative": [0.7, 0.35, 0.21, 0.21]}
     modes = {"sd": {"rounds": 100, "acceptance_by_position": rates}, "ssd": row(4, 16)}
     sweep = [row(4, 4), row(2, 64), row(4, 16) | {"fanout": "uniform", "hit_rate": 0.1}]
-    found = measured_curves(ASSUMED, {"modes": modes, "sweep": sweep, "settings": {"decode": asdict(DecodeSettings())}})
+    found = measured_curves(
+        ASSUMED, {"modes": modes, "sweep": sweep, "settings": {"decode": asdict(DecodeSettings("ssd"))}}
+    )
     assert found.acceptance == CURVES.acceptance
     assert (found.miss, found.power, found.staleness) == pytest.approx((0.6, 0.7, 0.1), rel=0.01)
 
@@ -223,7 +225,7 @@ def test_measuring_writes_a_profile_that_plans(tmp_path, monkeypatch):
     for name in "CPU_PROBES", "DEVICE_PROBES":
         monkeypatch.setattr(probes, name, (Shape("toy", 2, 32, 64, 4, 2, 8, 64),))
     monkeypatch.setattr(probes, "TRIALS", [probes.Trial(mode, 1, 8, 2, 2) for mode in ("ar", "sd", "ssd")])
-    projected = plan(tmp_path, target="Qwen3-0.6B", decode=DecodeSettings(dtype="float32"), hardware="measure")
+    projected = plan(tmp_path, target="Qwen3-0.6B", decode=DecodeSettings("ssd", dtype="float32"), hardware="measure")
     hardware = read_hardware(str(tmp_path / "hardware.yaml"))
     assert hardware.origins["bandwidth"] == "measured" and hardware.device.itemsize == 4
     assert projected["scenario"]["hardware"] == asdict(hardware)

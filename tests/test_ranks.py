@@ -21,7 +21,7 @@ from foredraft.models import ranks
 from foredraft.models.errors import ForedraftError
 from foredraft.train import trainer
 from foredraft.train.feed import Feed
-from foredraft.train.optimizers import ShardedMuon
+from foredraft.train.muon import Muon
 from foredraft.train.trainer import Trainer
 from foredraft.train.validation import Validation
 
@@ -65,7 +65,7 @@ def test_two_ranks_match_one_process_through_a_nan_and_a_stop(source, prompts, t
     ended = launch(2, troubled, config, 3)
     assert [each.status for each in ended] == [143, 143], ended
     succeed(2, troubled, config)
-    # Muon works in bfloat16, where the last bit of a sum can tip a rounding.
+    # Orthogonalising magnifies the last bits of a sum.
     torch.testing.assert_close(tensors(two), tensors(one), **CLOSE | ({"atol": 1e-3} if optimizer == "muon" else {}))
     assert logged(two, "skipped") == [0, 1, 1, 1]
     assert logged(two, "loss") == pytest.approx(logged(one, "loss"), rel=1e-3, nan_ok=True)
@@ -76,7 +76,7 @@ def step_both_muons():
     torch.manual_seed(0)
     whole = [torch.randn(shape) for shape in ((7, 12), (12, 5), (1, 4))]  # uneven shards, and an empty one
     cut = [distribute_tensor(each.clone(), mesh, [Shard(0)]) for each in whole]
-    optimizers = torch.optim.Muon(whole, 0.1), ShardedMuon(cut, 0.1)
+    optimizers = [Muon(each, 0.1, 0.1, torch.float32, {each[0]: [4, 3]}) for each in (whole, cut)]
     for _ in range(3):
         for plain, sharded in zip(whole, cut, strict=True):
             plain.grad = torch.randn_like(plain)
@@ -86,7 +86,7 @@ def step_both_muons():
     torch.testing.assert_close([each.full_tensor() for each in cut], whole, atol=0, rtol=0)
 
 
-def test_muon_on_shards_takes_exactly_the_steps_of_muon():
+def test_muon_on_shards_takes_exactly_the_steps_on_whole_matrices():
     succeed(2, step_both_muons)
 
 
@@ -224,6 +224,7 @@ def test_evaluation_on_two_ranks_gives_the_figures_and_answers_of_one(source, pr
     one = stages.evaluate(config("one"))
     succeed(2, stages.evaluate, config("two"))
     two = json.loads((tmp_path / "two" / "results.json").read_text())
+    assert all(row.pop("projected_speedup") > 0 for row in one["sweep"] + two["sweep"])  # it rests on timings
     assert (two["ranks"], two["prompts"], two["sweep"]) == (2, 5, one["sweep"])
     assert two["modes"]["sd"]["tokens_per_round"] == one["modes"]["sd"]["tokens_per_round"]
     assert len({(tmp_path / name / "generations.jsonl").read_text() for name in ("one", "two")}) == 1

@@ -7,12 +7,17 @@ import matplotlib
 import pytest
 
 from foredraft.inference import metrics
+from foredraft.inference.conclusion import conclusion, format_results
 from foredraft.inference.messages import Answer, Request, Round
 from foredraft.inference.report import render_report
 from foredraft.inference.settings import DecodeSettings, EvalSettings
-from foredraft.inference.table import format_results
 
-ROUNDS = [Round([], 2, 0, None), Round([], 0, 3, True), Round([], 1, 0, False), Round([], 3, 2, True)]
+ROUNDS = [
+    Round([0] * 3, 2, 0, None),
+    Round([0] * 3, 0, 3, True),
+    Round([0] * 3, 1, 0, False),
+    Round([0] * 3, 3, 2, True),
+]
 HARDWARE = {"ar": "2 cores of Z80", "sd": "2 cores of Z80", "ssd": "1 core of Z80 + 1 core of Z80"}
 SPANS = [
     ("target", "miss", 0, 4),
@@ -40,6 +45,7 @@ def measured(speeds, prompts=2, rounds=ROUNDS):
 def evaluation(speeds=None, prompts=2, rounds=ROUNDS, **extra):
     modes = measured(speeds or {"ar": 100, "sd": 150, "ssd": 200}, prompts, rounds)
     settings = {"hardware": HARDWARE, "seed": 0, "decode": asdict(DecodeSettings(k=3)), "eval": asdict(EvalSettings())}
+    settings |= {"dtype": "float32", "held_out": False}
     return {
         "prompts": prompts,
         "target": "some/target",
@@ -69,10 +75,11 @@ def full():
         handoff={"seconds": 0.00012, "share": 0.007},
         sweep=[
             {"mode": "ssd", "k": k, "budget": budget, "fanout": "ranked", "glue": "carried"}
-            | {"tokens_per_round": k / 2, "hit_rate": budget / 20}
+            | {"tokens_per_round": k / 2, "hit_rate": budget / 20, "projected_speedup": k / 4}
             for k in (3, 5)
             for budget in (4, 16)
-        ],
+        ]
+        + [{"mode": "sd", "k": k, "tokens_per_round": k / 2, "projected_speedup": k / 5} for k in (3, 5)],
     )
 
 
@@ -97,9 +104,10 @@ def test_main_table_has_figures_intervals_and_hardware():
     text = lines(evaluation())
     assert "ar 100.0 [83.3, 125.0]" in text
     assert "ssd 200.0 [166.7, 250.0] 2.00x [2.00, 2.00] 2.50 [2.50, 2.50] 0.67 [0.67, 0.67]" in text
-    assert "ssd 3 16 1 core of Z80 + 1 core of Z80" in text
-    assert "Loading and compiling took 12.3 s, which the speeds leave out." in text
-    assert not re.search("slower|Warning|loop|category|Sweep", " ".join(text))
+    assert not re.search("Nothing|Warning|loop|category|Sweep", " ".join(text))
+    page = words(render_report(evaluation()))
+    assert "ssd 3 3.0 16 1 core of Z80 + 1 core of Z80" in page
+    assert "Loading and compiling took 12.3 s, which the speeds leave out." in page
 
 
 @pytest.mark.parametrize(
@@ -109,23 +117,41 @@ def test_main_table_has_figures_intervals_and_hardware():
         ("without_loops", "sd 110.0 1.10x 2.50"),
         ("verifier_share", "ssd 200.0 5.00x 2.50 0.67"),
         ("batch_sizes", "ssd 300.0 0.75x 2.50 0.67 0.0033 3 16"),
-        ("sweep", "ssd 5 16 ranked carried 2.50 0.80"),
+        ("sweep", "ssd 5 16 ranked carried 1.25x 2.50 0.80"),
+        ("sweep", "sd 5 1.00x 2.50"),
     ],
 )
-def test_text_and_page_have_the_same_rows(page, name, row):
-    assert row in lines(full())
+def test_the_page_has_all_tables_and_the_text_those_that_were_asked_for(page, name, row):
+    assert (row in lines(full())) == (name not in ("categories", "without_loops"))
     assert row in section(page, name)
 
 
+ELSEWHERE = {"k": 3, "tokens_per_round": 1.7, "projected_speedup": 1.3}
+
+
 @pytest.mark.parametrize(
-    ("speeds", "sentence"),
+    ("results", "sentence"),
     [
-        ({"ssd": 120, "sd": 150, "ar": 100}, "In this run ssd is slower than sd by 20.0%."),
-        ({"ar": 100, "sd": 90, "ssd": 95}, "In this run sd is slower than ar by 10.0%; ssd is slower than ar by 5.0%."),
+        (evaluation(), "Measured on the built-in general prompts: 2 prompts"),
+        (evaluation({"ssd": 120, "sd": 150, "ar": 100}), "The best mode is sd: 1.50x the speed of plain decoding"),
+        (evaluation({"ar": 100, "sd": 90, "ssd": 95}), "Nothing beats plain decoding (ar) here: ssd comes closest"),
+        (
+            evaluation(other_runtimes=ELSEWHERE),
+            "a fixed K=3, expect 1.70 tokens a round (acceptance length), and 1.30x",
+        ),
+        (evaluation(other_runtimes=ELSEWHERE | {"projected_speedup": 0.9}), "and no gain (0.90x)"),
+        (evaluation(validation={"init_speedup": 1.5, "projected_speedup": 1.51}), "no better than its init"),
     ],
+    ids=range(6),
 )
-def test_a_loss_is_said_plainly(speeds, sentence):
-    assert sentence in lines(evaluation(speeds))
+def test_the_text_ends_and_the_page_starts_with_the_conclusion(results, sentence):
+    said = conclusion(results)
+    assert sentence in " ".join(said) and lines(results)[-len(said) :] == said
+    assert section(render_report(results), "conclusion") == " ".join(said)
+
+
+def test_an_adapted_drafter_that_gained_is_not_doubted():
+    assert len(conclusion(evaluation(validation={"init_speedup": 1.5, "projected_speedup": 1.6}))) == 2
 
 
 def test_a_lost_speculator_is_warned_of():
@@ -139,7 +165,7 @@ def test_plots_say_what_they_show(page):
     assert "miss draft verify glue branches hit verify" in section(page, "timeline")
     assert "waits 0.12 ms for its draft, 0.7% of the round" in section(page, "timeline")
     assert "100.0 150.0 200.0" in section(page, "speed")
-    assert "K=3 K=5" in section(page, "sweep")
+    assert "ssd, K=3 ssd, K=5" in section(page, "sweep")
 
 
 def test_page_is_self_contained(page):
@@ -165,7 +191,7 @@ def test_page_is_self_contained(page):
 )
 def test_thin_results(results, row, plots):
     page = render_report(results)
-    assert row in " ".join(lines(results))
+    assert row in " ".join(lines(results)) or "easy to draft" in row
     assert row in words(page)
     assert page.count("<svg") == plots
     assert not re.search(r"\b(None|nan)\b", words(page))
@@ -177,11 +203,11 @@ def test_users_text_stays_text():
     results = evaluation({"ar": 100}, categories=dict.fromkeys(names, group), target=names[-1], checkpoint=names[3])
     page = render_report(results)
     for name in [*names[:-1], r"a\x1b[2J\nb\udc80"]:
-        assert f"{name} 1 ar 100.0" in lines(results)
         assert f"{name} 1 ar 100.0" in section(page, "categories")
     assert "<b>bold" not in page
     assert b"\x1b" not in (page + format_results(results)).encode()
-    assert "007 1 ar 100.0" in lines(evaluation(categories=dict.fromkeys(names[:2], group)))
+    results["settings"]["eval"]["path"] = names[-1] + names[3]
+    assert "\x1b" not in format_results(results) and "<b>bold" not in render_report(results)
 
 
 def test_the_users_matplotlib_settings_neither_matter_nor_change():

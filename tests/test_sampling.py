@@ -1,13 +1,17 @@
 """Both samplers keep the target's distribution, by a test that a biased one fails."""
 
+from dataclasses import replace
+from random import Random
+
 import pytest
 import tiny
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from foredraft.inference import noise, sampling, verifier
+from foredraft.inference import noise, paths, sampling, verifier
 from foredraft.inference.messages import Draft, Request
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models.drafter import Mixture
 
 P = torch.tensor([0.5, 0.3, 0.2])
 NOISE = [1.035809, -0.416784, 0.764344]  # stored answers are sampled again by it
@@ -49,9 +53,9 @@ def test_a_sampled_proposal_is_accepted_as_often_as_can_be():
     assert (chosen == proposed).float().mean() == pytest.approx(float(torch.minimum(P, q).sum()), abs=0.02)
 
 
-def three_tokens(source, verifier, speculator, settings, count=3000):
+def three_tokens(source, verifier, speculator, settings, count=3000, prompt=(2, 9, 11, 3)):
     """The surprise at the second and third token of many answers, and at the fourth, which ssd drafts ahead."""
-    prompt, model = [2, 9, 11, 3], tiny.reference(source)
+    prompt, model = list(prompt), tiny.reference(source)
     answers = tiny.run(verifier, speculator, [Request(prompt, 4, seed=seed) for seed in range(count)], settings)
     tokens = torch.tensor([answer.tokens for answer in answers], device=tiny.DEVICE)
     texts = torch.cat([tokens.new_tensor(prompt).expand(count, -1), tokens[:, :-1]], dim=1)
@@ -84,6 +88,23 @@ def test_answers_follow_the_target(source, verifier, speculators, changes):
         three_tokens(source, verifier, speculators["eagle3"], DecodeSettings(k=2, budget=4, batch_size=1000, **changes))
         < 4
     )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_copies_and_varying_lengths_keep_the_distribution(source, verifier, speculators, monkeypatch, seed):
+    """Every token occurs in the prompt, and eager weights make copies and long matches common."""
+    random, speculator, drafts = Random(seed), speculators["eagle3"], []
+    mixture = Mixture(copy=(random.uniform(-0.45, -0.35), 1, 0, 0, 0, -1, 0, 0.3))
+    monkeypatch.setattr(speculator.drafter, "profile", replace(tiny.PROFILE, acceptance=0.3, mixture=mixture))
+    monkeypatch.setattr(paths, "LONG_MATCH", 2)
+    propose = speculator.propose
+    monkeypatch.setattr(speculator, "propose", lambda verdicts: drafts.extend(sent := propose(verdicts)) or sent)
+    cutoffs = [random.uniform(0.1, 0.11), random.uniform(0.05, 0.06)]
+    settings = DecodeSettings(["sd", "ssd"][seed % 2], 3, budget=2, batch_size=1000, cutoffs=cutoffs, **REJECTION)
+    prompt = [2, *random.sample(range(5, 32), 27), 3]
+    assert three_tokens(source, verifier, speculator, settings, 2000, prompt) < 4
+    copied = torch.cat([draft.probabilities.sum(-1) == 0 for draft in drafts]).float().mean()
+    assert 0.1 < copied < 0.9 and len({len(draft.tokens) for draft in drafts}) > 1
 
 
 @pytest.mark.parametrize("fault", ["verifies against other probabilities", "noise is too weak"])

@@ -45,7 +45,9 @@ from foredraft.inference.settings import DecodeSettings, EvalSettings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
 
-SETTINGS = DecodeSettings(dtype="float32", budget=6, fallback="redraft", max_new_tokens=30, service_timeout=60)
+SETTINGS = DecodeSettings(
+    "ssd", 5, dtype="float32", budget=6, fallback="redraft", max_new_tokens=30, service_timeout=60
+)
 LONG = Request([2, 7, 8, 3], 300)
 
 
@@ -288,7 +290,8 @@ NONSENSE = {
         )
         for name, wrong in {
             "unknown tokens": {"tokens": [10**6] * 5},
-            "too few": {"tokens": [5], "parents": [0]},
+            "no tokens": {"tokens": [], "parents": []},
+            "too many": {"tokens": [5] * 6, "parents": [0] * 6},
             "no tree": {"parents": [0, 3, 2, 1, 4]},
             "probabilities": {"probabilities": torch.full((5, 28), 1 / 28)},
         }.items()

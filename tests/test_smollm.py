@@ -31,7 +31,7 @@ def test_from_its_own_prompts_to_the_tokens_of_transformers(tmp_path):
     config = Config(
         out=str(tmp_path), target=plain, data=DataSettings(limit=20, max_new_tokens=12), train=TrainSettings(steps=2)
     )
-    checkpoint, settings = stages.train(config), DecodeSettings(dtype="float32", max_new_tokens=20)
+    checkpoint, settings = stages.train(config), DecodeSettings("ssd", dtype="float32", max_new_tokens=20)
     assert len(Corpus.open(tmp_path / "data")) >= 18
     with Engine(str(checkpoint), settings, plain) as engine:
         request = engine.request("Translate into Chinese: 你好, good morning")

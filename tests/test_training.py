@@ -24,7 +24,7 @@ from foredraft.train import tracking
 from foredraft.train.feed import Feed
 from foredraft.train.settings import ObjectiveSettings
 from foredraft.train.trainer import Trainer
-from foredraft.train.validation import Validation
+from foredraft.train.validation import Validation, projected_speedup
 
 
 def state(out):
@@ -133,15 +133,6 @@ def test_validation_foresees_the_noise_only_of_answers_sampled_here(source, tmp_
     config = tiny.config(source, tmp_path / "out", str(tmp_path / "a.jsonl"))
     config.data = replace(config.data, temperature=0.7, **data)
     assert stages._Workshop(config).plan_training().decoding.temperature == temperature
-
-
-def test_the_best_checkpoint_is_chosen_by_validation(source, prompts, tmp_path, monkeypatch):
-    scores = iter([1.2, 1.9, 1.5])
-    monkeypatch.setattr(
-        Validation, "run", lambda *_: ({"tokens_per_round": next(scores), "hit_rate": 0.5}, tiny.PROFILE)
-    )
-    best = Checkpoint(str(stages.train(tiny.config(source, tmp_path, prompts))))
-    assert best.figures == {"step": 4, "tokens_per_round": 1.9, "hit_rate": 0.5}
 
 
 def poison(monkeypatch, calls):
@@ -258,3 +249,16 @@ def test_a_damaged_state_is_named(source, prompts, tmp_path):
     os.truncate(tmp_path / "train" / "state.safetensors", 5000)
     with pytest.raises(ForedraftError, match=r"state\.safetensors cannot be read"):
         stages.train(config)
+
+
+def test_a_checkpoint_with_more_hits_beats_one_with_slightly_longer_rounds(source, prompts, tmp_path, monkeypatch):
+    rounds = iter([(1.5, 0.8), (2.0, 0.8), (2.05, 0.4)])
+
+    def validated(*_):
+        tokens, hits = next(rounds)
+        speedup = projected_speedup(tokens, hits, k=5, cost=0.05)
+        return {"tokens_per_round": tokens, "hit_rate": hits, "projected_speedup": speedup}, tiny.PROFILE
+
+    monkeypatch.setattr(Validation, "run", validated)
+    kept = Checkpoint(str(stages.train(tiny.config(source, tmp_path, prompts, steps=3, validate_every=1)))).figures
+    assert (kept["step"], kept["projected_speedup"]) == (2, pytest.approx(2 / (0.8 + 0.2 * 1.25)))

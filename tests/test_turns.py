@@ -145,9 +145,10 @@ def test_a_conversation_is_on_one_side_of_the_split(source, tmp_path):
     assert (stages.train(config) / "model.safetensors").exists()
     corpus = Corpus.open(tmp_path / "data")
     for size in range(1, 20):
-        sides = [[corpus[index].prompt for index in side] for side in corpus.split(size)]
-        training, validation = ({tuple(prompt[: prompt.index(1)]) for prompt in side} for side in sides)
+        sides = [[corpus[index].prompt for index in side] for side in corpus.split(size, test=size // 2)]
+        training, validation, test = ({tuple(prompt[: prompt.index(1)]) for prompt in side} for side in sides)
         assert validation and not training & validation and len(sides[1]) <= size
+        assert not test & (training | validation) and (size > 1) <= len(sides[2]) <= size // 2
         assert len(sides[0]) + len(sides[1]) == 150
 
 

@@ -79,7 +79,7 @@ def test_the_unroll_equals_step_by_step_decoding_at_every_depth(source, verifier
             runner.cache.reserve(1, 64)
             with torch.inference_mode():
                 batch, row = runner.repair(
-                    [Verdict(0, 0, 0, text[: anchor + 2], taps[: anchor + 1])], [anchor + 2], DecodeSettings()
+                    [Verdict(0, 0, 0, text[: anchor + 2], taps[: anchor + 1])], [anchor + 2], [], DecodeSettings()
                 )
                 for depth, token in enumerate(text[anchor + 2 :][:11]):
                     decoded[first_row + anchor, depth] = row.logits[0, 0]

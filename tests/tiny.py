@@ -87,7 +87,7 @@ def config(source, out, prompts, **train):
         train=TrainSettings(
             **{"steps": 6, "batch_tokens": 256, "dtype": "float32", "learning_rate": 0.01, "head": True} | train
         ),
-        decode=DecodeSettings(dtype="float32", max_new_tokens=24),
+        decode=DecodeSettings("ssd", 5, dtype="float32", max_new_tokens=24),
     )
 
 

@@ -1,6 +1,7 @@
 """Muon: momentum, orthogonalised by Newton-Schulz steps. torch's own always takes those in bfloat16."""
 
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -62,11 +63,11 @@ def orthogonalize(matrix: Tensor) -> Tensor:
 def _orthogonalize_by_gram(x: Tensor) -> Tensor:
     """The same steps on the small square matrix alone. That squares the condition number, so it needs float32."""
     a, b, c = COEFFICIENTS
-    gram, product = x @ x.T, None
+    gram, factors = x @ x.T, []
     for step in range(STEPS):
         factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal().add_(a)
-        product = factor if product is None else factor @ product
+        factors.append(factor)
         if step < STEPS - 1:
             gram = factor @ gram @ factor
-    return product @ x
+    return reduce(torch.mm, reversed(factors)) @ x

@@ -92,8 +92,9 @@ def read_settings(values: dict[str, Any], budget: int, vocabulary: int) -> Decod
     """`budget` is the most that is granted."""
     given = {name: field(values, name, *types) for name, types in DRAFTING.items()}
     expect(all(type(cutoff) in NUMBER for cutoff in given["cutoffs"] or ()), "cutoffs that are numbers")
+    given["copy"] = bool(given["copy"])
     try:
-        settings = DecodeSettings("ssd", **given | {"copy": bool(given["copy"])})
+        settings = DecodeSettings("ssd", **given)
     except ForedraftError as error:
         raise Refused("settings", str(error)[:200]) from None
     whole(settings.top_k or 1, 1, 2**63, "top_k")

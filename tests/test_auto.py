@@ -1,0 +1,85 @@
+"""`decode.mode=auto` and `decode.k=auto`, on costs that are given and not timed."""
+
+from dataclasses import replace
+
+import pytest
+import tiny
+
+from foredraft.inference import timing
+from foredraft.inference.calibration import Costs
+from foredraft.inference.engine import Engine
+from foredraft.inference.loop import decode, finished
+from foredraft.inference.messages import Request
+from foredraft.inference.payoff import ALLOWANCE, PayoffGuard, RoundCosts
+from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.tuning import Plan, fastest, tune
+from foredraft.models.settings import TargetSettings
+
+AR = Plan(DecodeSettings("ar"), speedup=1.0)
+
+
+def plan(acceptance=0.6, row=0.05, draft=0.05, **settings):
+    """A pass of ar takes 1, and each further row of a pass `row`."""
+    costs = Costs(replace(tiny.PROFILE, acceptance=acceptance), lambda _, n: 1 + row * (n - 1), lambda *_: draft, 16)
+    return tune(DecodeSettings("sd", **settings), costs, 1.0, guarded=True)
+
+
+def test_a_token_is_drafted_if_its_chance_is_worth_its_time():
+    found = plan()
+    assert found.speedup == pytest.approx((1 + 0.6 + 0.6**2 + 0.6**3) / 1.3)
+    assert found.settings.k == 12 and found.settings.cutoffs == pytest.approx([0.1 * found.speedup] * 11, abs=1e-3)
+    assert found.round_costs.drafted[:2] == pytest.approx([1.1, 1.2])
+
+
+def test_in_a_batch_one_draft_goes_past_the_best_k_only_if_it_pays_for_all():
+    assert plan(batch_size=2).settings.cutoffs[:3] == pytest.approx([0, 0, 0.335], abs=1e-3)
+    assert plan(batch_size=8).settings.k == 3
+
+
+def test_a_number_and_a_tree_keep_their_depth():
+    assert [(each.settings.k, each.settings.cutoffs) for each in (plan(k=7), plan(width=2))] == [(7, None), (5, None)]
+
+
+@pytest.mark.parametrize(("changes", "mode"), [({}, "sd"), ({"acceptance": 0.02}, "ar"), ({"row": 0.6}, "ar")], ids=str)
+def test_ar_is_chosen_unless_drafting_pays(changes, mode):
+    assert fastest([AR, plan(**changes)]).settings.mode == mode
+
+
+def guarded(verifier, speculator, cost, batch_size=1):
+    settings, batch = DecodeSettings("sd", 2, batch_size=batch_size), [Request([2, n, 3], 40) for n in (7, 8, 9)]
+    expected = tiny.run(verifier, None, batch, DecodeSettings("ar"))
+    verifier.configure(settings, speculator.drafter.taps)
+    answers = finished(decode(batch, settings, verifier, PayoffGuard(speculator, RoundCosts([cost] * 2, [cost] * 2))))
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+    assert all(1 + sum(each.accepted + 1 for each in answer.rounds) == 40 for answer in answers)
+    return answers
+
+
+def test_drafting_stops_on_a_text_where_it_loses_and_is_tried_on_the_next(verifier, speculators):
+    for answer in guarded(verifier, speculators["eagle3"], cost=3.5):
+        drafted = [each for each in answer.rounds if each.draft]
+        assert drafted and sum(3.5 - each.accepted - 1 for each in drafted[:-1]) <= 2 * ALLOWANCE
+        assert answer.rounds[: len(drafted)] == drafted
+    assert not guarded(verifier, speculators["eagle3"], cost=3.5, batch_size=2)[-1].rounds[-1].draft
+
+
+def test_drafting_goes_on_while_it_pays(verifier, speculators):
+    assert all(each.draft for answer in guarded(verifier, speculators["eagle3"], cost=1) for each in answer.rounds)
+
+
+@pytest.mark.parametrize(("drafter_seconds", "mode"), [(1e-4, "sd"), (0.15, "ssd"), (50, "ar")])
+def test_the_engine_decodes_in_the_fastest_mode(checkpoints, monkeypatch, drafter_seconds, mode):
+    monkeypatch.setattr(timing, "_target_timer", lambda *_: lambda *_: 1.0)
+    monkeypatch.setattr(timing, "_drafter_timer", lambda *_: lambda *_: drafter_seconds)
+    with Engine(checkpoints["eagle3"], DecodeSettings(dtype="float32", max_new_tokens=12)) as engine:
+        if mode == "ssd" and engine.placement.shared:
+            pytest.skip("ssd has no hardware of its own here")
+        (answer,) = engine.generate(["hello"])
+        assert engine.plan(engine.settings).settings.mode == mode
+        assert (bool(answer.rounds), engine._remote is not None) == (mode != "ar", mode == "ssd")
+        assert answer.tokens == finished(engine.run([answer.request], DecodeSettings("ar")))[0].tokens
+
+
+def test_without_a_drafter_auto_is_ar(source):
+    with Engine(None, DecodeSettings(max_new_tokens=3), TargetSettings(source.name)) as engine:
+        assert engine.generate(["hello"])[0].tokens and engine.plan(engine.settings).settings.mode == "ar"
