@@ -1,7 +1,7 @@
 """Our engine and its peers on this CPU, in one run: greedy, prefill included, each peer in its faster dtype.
 
     python benchmarks/engine.py --checkpoint runs/quickstart/drafter \\
-        [--vllm PYTHON] [--llama-bench PROGRAM --gguf 'PATH/{size}-bf16.gguf' 'PATH/{size}-f16.gguf'] [--sizes 135M 360M 1.7B]
+        [--vllm PYTHON] [--llama-bench PROGRAM --gguf 'PATH/{size}-bf16.gguf' ...] [--sizes 135M 360M 1.7B]
 
 Each peer gets a process of its own. Ours runs before the peers and again after them, so that drift shows.
 """

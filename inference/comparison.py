@@ -102,7 +102,7 @@ class Comparison:
                 engine.inline.drafter.profile = engine.profile
                 speculator = Clairvoyant(engine.inline.drafter) if way == "forced" else engine.inline
                 answers = replay(self.recordings(engine, run, point), speculator, replace(point, **WAYS[way]))
-                write_json(path, _count(answers, point.depth))
+                write_json(path, _count(answers))
             yield
 
     def recordings(self, engine: Engine, run: Checkpoint, point: DecodeSettings) -> list[Recording]:
@@ -138,6 +138,7 @@ class Comparison:
             used.fanout,
             used.copy,
             used.cutoffs,
+            used.leaf_cutoffs,
             way,
             RELEASE,
         )
@@ -184,14 +185,14 @@ def find_arms(names: list[str], target: TargetSettings) -> dict[str, list[Checkp
     return arms
 
 
-def _count(answers: list[Answer], k: int) -> dict[str, Any]:
+def _count(answers: list[Answer]) -> dict[str, Any]:
     rounds = [answer.rounds for answer in answers]
     return {
         "tokens": [sum(each.accepted + 1 for each in own) for own in rounds],
         "rounds": [len(own) for own in rounds],
         "hits": [sum(each.hit is True for each in own) for own in rounds],
         "outcomes": [sum(each.hit is not None for each in own) for own in rounds],
-        "by_depth": metrics.acceptance_by_depth([each for own in rounds for each in own], k),
+        "by_depth": metrics.acceptance_by_depth([each for own in rounds for each in own]),
     }
 
 

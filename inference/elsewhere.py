@@ -33,8 +33,8 @@ def projected_speedup(
     if tokens is None:
         return None
     batch, fast = settings.batch_size, settings.fallback == "fast"
-    ar_seconds = engine.ar_seconds(batch)
-    round_seconds = engine.costs(settings).seconds(settings, batch, hits or 0.0, tokens, fast)
+    ar_seconds = engine.tuner.ar_seconds(batch)
+    round_seconds = engine.tuner.costs(settings).seconds(settings, batch, hits or 0.0, tokens, fast)
     prefill = batch * sum(answer.prefill_seconds for answer in answers)
     decoded = sum(len(answer.tokens) - 1 for answer in answers)
     return (prefill + decoded * ar_seconds) / (prefill + decoded / tokens * round_seconds)

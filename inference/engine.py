@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Self
 
 import torch
 
-from foredraft.inference.calibration import Costs, Curves, free
+from foredraft.inference.drafting import DraftRunner
 from foredraft.inference.loading import load_drafter, load_verifier
 from foredraft.inference.loop import Speculates, decode, finished, room
 from foredraft.inference.messages import Answer, Prompt, Request, Span, request_seed
@@ -18,10 +18,9 @@ from foredraft.inference.profile import fit_profile
 from foredraft.inference.remote import INTERRUPTED, RemoteSpeculator
 from foredraft.inference.replay import Recording, record
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculation import wave_size
 from foredraft.inference.speculator import Speculator
 from foredraft.inference.timing import Timers
-from foredraft.inference.tuning import Plan, fastest, tune
+from foredraft.inference.tuning import Plan, Tuner
 from foredraft.models.chat import Messages, check_fits, encode_prompt
 from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint, open_checkpoint
 from foredraft.models.drafter import ASSUMED_PROFILE, Profile
@@ -97,7 +96,6 @@ class Engine:
 
             self._service = client.ServedSpeculator(self.settings, self.source, self.checkpoint)
         self._running: Generator[Answer, None, None] | None = None
-        self._plans: dict[str, Plan] = {}
         self._guards: dict[str, PayoffGuard] = {}
         try:
             if {"ssd", "auto"} & {*modes} and self._service:
@@ -206,62 +204,22 @@ class Engine:
     def speculator_lost(self) -> bool:
         return any(speculator and speculator.lost for speculator in (self._remote, self._service))
 
-    def plan(self, settings: DecodeSettings | Plan, confined: bool = False) -> Plan:
-        """With each `auto` chosen, which the first time takes a few timed passes.
-
-        `confined` plans sd for just the cores that ssd's verifier has.
-        """
-        if isinstance(settings, Plan):
-            return settings
-        if (key := repr((settings, confined))) not in self._plans:
-            plan = self._choose_mode(settings) if settings.mode == "auto" else self._tune(settings, confined=confined)
-            self._plans[key] = plan
-            if plan.speedup is not None:
-                log.info("Calibrated: %s", _describe(plan.settings))
-        return self._plans[key]
-
-    def _choose_mode(self, settings: DecodeSettings) -> Plan:
-        if self._service:  # its costs are not known here
-            return self._tune(replace(settings, mode="ssd"), guarded=True)
-        modes = [] if self.checkpoint is None else ["sd"] if self.placement.shared else ["sd", "ssd"]
-        plans = [self._tune(replace(settings, mode=mode), guarded=True) for mode in modes]
-        return fastest([Plan(replace(settings, mode="ar"), speedup=1.0 if plans else None), *plans])
-
-    def _tune(self, settings: DecodeSettings, guarded: bool = False, confined: bool = False) -> Plan:
-        ssd, guarded = settings.mode == "ssd", guarded or settings.chooses_k
-        switches = ssd and settings.fallback == "auto" and settings.batch_size > 1 and not self._service
-        if settings.mode == "ar":
-            return Plan(settings)
-        if not (guarded or switches or (ssd and settings.budget == "auto")):
-            return Plan(replace(settings, k=settings.depth))
-        plan = tune(settings, self.costs(settings, confined), self.ar_seconds(settings.batch_size, confined), guarded)
-        return plan._replace(fast_from=None) if self._service else plan
-
-    def ar_seconds(self, batch: int, confined: bool = False) -> float:
-        """For a pass."""
-        return self._timers.target(confined)(batch, 1)
-
-    def costs(self, settings: DecodeSettings, confined: bool = False) -> Costs:
-        """Of sd or ssd, with each side on the hardware that it has in that mode."""
-        place, timers = self.placement, self._timers
-        if settings.mode == "sd":
-            draft = timers.drafter(self.inline.runner, place.verifier_cores if confined else None)
-            return Costs(Curves.of(self.profile, settings.copy), timers.target(confined), draft, wave=1)
-        if self._service:  # as if it always kept up
-            profile = (self.checkpoint and self.checkpoint.profile) or ASSUMED_PROFILE
-            return Costs(Curves.of(profile, settings.copy), timers.target(False), free, wave=1)
-        draft = timers.drafter(self._speculators_own.runner, place.speculator_cores)
-        return Costs(Curves.of(self.profile, settings.copy), timers.target(True), draft, wave_size(place.speculator))
+    def plan(self, settings: DecodeSettings | Plan) -> Plan:
+        """With each `auto` chosen, which the first time takes a few timed passes."""
+        return settings if isinstance(settings, Plan) else self.tuner.plan(settings)
 
     @cached_property
-    def _timers(self) -> Timers:
-        return Timers(self.verifier, self.checkpoint.taps if self.checkpoint else (), self.placement.verifier_cores)
+    def tuner(self) -> Tuner:
+        place, checkpoint = self.placement, self.checkpoint
 
-    @cached_property
-    def _speculators_own(self) -> Speculator:
-        """A drafter to time on the speculator's device."""
-        place = self.placement
-        return self.inline if place.speculator == place.verifier else self._load_speculator(place.speculator)
+        def profile() -> Profile:
+            return ((checkpoint and checkpoint.profile) or ASSUMED_PROFILE) if place.served else self.profile
+
+        def runner(device: torch.device) -> DraftRunner:
+            return (self.inline if device == place.verifier else self._load_speculator(device)).runner
+
+        timers = Timers(self.verifier, checkpoint.taps if checkpoint else (), cache(runner))
+        return Tuner(timers, place, profile if checkpoint or place.served else None)
 
     def record(self, answers: Sequence[Answer]) -> list[Recording]:
         self.verifier.configure(self.settings, self._drafter().taps)
@@ -315,10 +273,3 @@ class Engine:
             cores=self.placement.speculator_cores,
             compile=self.target.compile,
         )
-
-
-def _describe(settings: DecodeSettings) -> str:
-    if settings.mode == "ar":
-        return "ar, because drafting would not pay"
-    length = f"drafts of up to {settings.k} tokens" if settings.cutoffs else f"k={settings.k}"
-    return f"{settings.mode}, {length}" + f", budget={settings.budget}" * (settings.mode == "ssd")

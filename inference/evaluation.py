@@ -170,7 +170,7 @@ class Evaluation:
     def _plan(self, engine: Engine, decode: DecodeSettings) -> dict[Arm, Plan]:
         """An arm on fewer cores is calibrated on those, since other drafts pay there."""
         return {
-            arm: engine.plan(replace(decode, mode=arm.mode, batch_size=arm.batch_size), arm.confined)
+            arm: engine.tuner.plan(replace(decode, mode=arm.mode, batch_size=arm.batch_size), arm.confined)
             for arm in self._arms()
         }
 
@@ -235,7 +235,7 @@ class Evaluation:
         for mode in "sd", "ssd":
             if base := arms.get(Arm(mode, self.decode.batch_size)):
                 base = replace(base, fallback="fast" if base.fallback == "fast" else "redraft")
-                swept = self._sweep(replace(base, cutoffs=self.decode.cutoffs) if self.settings.sweep.k else base)
+                swept = self._sweep(replace(base, cutoffs=None, leaf_cutoffs=None) if self.settings.sweep.k else base)
                 points += {point.k: point for point in swept}.values() if mode == "sd" else swept
         return points
 

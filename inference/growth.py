@@ -1,7 +1,7 @@
 """Drafts growing from many roots at once, one depth a step."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from foredraft.inference.mixture import Candidate
 from foredraft.inference.paths import Path
 from foredraft.inference.sampling import argmax, top, warp
 from foredraft.models.hardware import send
+
+RUNNERS_UP = 2  # at each depth of a chain, that may join it as leaves
 
 
 class Level(NamedTuple):
@@ -97,13 +99,14 @@ class Growth:
         if self.keys is None and not self.paths:
             return Level(self.vocabulary[argmax(self.batch.foresee(self.rows))][..., None], state)
         if self.keys is None:
-            found = self.batch.runner.candidates(self.batch.foresee(self.rows), self.paths, 1)
-            return Level(self._follow([best for best, *_ in found]), state)
+            count = 1 + RUNNERS_UP * bool(self.settings.leaf_cutoffs)
+            found = self.batch.runner.candidates(self.batch.foresee(self.rows), self.paths, count)
+            return Level(self._follow([each[:count] for each in found]), state)
         tokens, q = self._sample()
         if self.paths:
             chosen = self._copies_or(tokens)
             drawn = [going and not each.copied for going, each in zip(self.going, chosen, strict=True)]
-            tokens, q = self._follow(chosen), q * send(drawn, q.device).view(*self.shape, 1)
+            tokens, q = self._follow([[each] for each in chosen]), q * send(drawn, q.device).view(*self.shape, 1)
         return Level(tokens, state, q[:, :, None])
 
     def _copies_or(self, sampled: Tensor) -> list[Candidate]:
@@ -118,18 +121,18 @@ class Growth:
             for (best, *_), token in zip(found, sampled.flatten().tolist(), strict=True)
         ]
 
-    def _follow(self, chosen: list[Candidate]) -> Tensor:
-        """Add a token to each chain that goes on. The others' rows run along, and count for nothing."""
+    def _follow(self, chosen: list[list[Candidate]]) -> Tensor:
+        """Add its first token to each chain that goes on. The others' rows run along, and count for nothing."""
         profile, depth = self.batch.runner.profile, self.settings.depth
-        for row, candidate in enumerate(chosen):
+        for row, candidates in enumerate(chosen):
             if self.going[row]:
-                path = self.paths[row].then(candidate)
+                path = self.paths[row].then(*candidates)
                 # A long match needs no pass of the drafter. Under ssd it does, for the states that the glue takes.
                 if path.cutoffs and self.settings.mode != "ssd" and path.in_long_match:
                     self.paths[row], self.going[row] = path.finished_by_copying(profile, depth), False
                 else:
                     self.paths[row], self.going[row] = path, path.goes_on(profile, depth)
-        return send([each.token for each in chosen], self.vocabulary.device).view(*self.shape, 1)
+        return send([each[0].token for each in chosen], self.vocabulary.device).view(*self.shape, 1)
 
     def _sample(self) -> tuple[Tensor, Tensor]:
         """The tokens, and the distributions that they were drawn from."""
@@ -161,11 +164,14 @@ class Growth:
         return Level(tokens, states, None, totals, numbers.repeat_interleave(width, dim=-1))
 
     def drafts(self) -> "Drafts":
-        chains = [path.tokens for path in self.paths] if self.settings.width == 1 else []
-        return Drafts(*self.prune(), chains)
+        settings, (tokens, parents, states, probabilities) = self.settings, self.prune()
+        if not self.paths or settings.width > 1:
+            return Drafts.fetch(tokens, parents, states, probabilities)
+        trees = [path.tree(settings.leaf_cutoffs or (), settings.size) for path in self.paths]
+        return Drafts(trees, states, probabilities, by_depth=True)
 
     def prune(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
-        """The arguments of `Drafts`."""
+        """The arguments of `Drafts.fetch`."""
         fields = zip(*self.levels, strict=True)
         pool = Level._make(None if parts[0] is None else torch.cat(parts, dim=2) for parts in fields)
         if pool.scores is None or pool.parents is None:
@@ -178,30 +184,31 @@ class Growth:
         return pool.tokens.gather(-1, kept), parents, states, None
 
 
+@dataclass
 class Drafts:
-    """Finished drafts, [requests, roots, nodes, ...]. They are fetched at once, so that a hit is only a look-up."""
+    """Finished drafts. They are fetched at once, so that a hit is only a look-up."""
 
-    def __init__(
-        self,
-        tokens: Tensor,
-        parents: Tensor | None,
-        states: Tensor,
-        probabilities: Tensor | None,
-        chains: list[list[int]] | None = None,
-    ) -> None:
-        """`chains`, where the host has chosen them, stand in place of `tokens`: each has its own length."""
-        self.tokens, self.roots = chains or tokens.flatten(0, 1).tolist(), tokens.shape[1]
-        self.parents = None if parents is None else parents.tolist()
-        self.states, self.probabilities = states, probabilities
+    trees: list[tuple[list[int], list[int]]]  # the tokens and parents from each root, request after request
+    states: Tensor  # [requests, roots, nodes, width]
+    probabilities: Tensor | None
+    by_depth: bool = False  # `states` has a chain's depths, not its nodes: a leaf takes its sibling's
+
+    @classmethod
+    def fetch(cls, tokens: Tensor, parents: Tensor | None, states: Tensor, probabilities: Tensor | None) -> "Drafts":
+        rows = tokens.flatten(0, 1).tolist()
+        links = [list(range(len(row))) for row in rows] if parents is None else parents.flatten(0, 1).tolist()
+        return cls(list(zip(rows, links, strict=True)), states, probabilities)
 
     def get(self, request: int, root: int, depth: int) -> tuple[Draft, Tensor]:
-        """A draft, and the state that each of its nodes takes."""
-        tokens, probabilities = self.tokens[request * self.roots + root], None
-        parents = list(range(len(tokens))) if self.parents is None else self.parents[request][root]
+        """A draft, and the state that each of its nodes takes. Nodes past the drafter's last pass have none."""
+        tokens, parents = self.trees[request * self.states.shape[1] + root]
+        states, probabilities = self.states[request, root, : len(tokens)], None
+        if self.by_depth and parents[-1] < len(parents) - 1 and max(parents) < len(states):
+            states = states[parents]
         if self.probabilities is not None:
             sampled = self.probabilities[request, root, : len(tokens)]
             probabilities = F.pad(sampled, (0, 0, 0, len(tokens) - len(sampled)))
-        return Draft(tokens, parents, probabilities, depth), self.states[request, root, : len(tokens)]
+        return Draft(tokens, parents, probabilities, depth), states
 
 
 def grow(batch: Batch, roots: Rows, paths: list[Path]) -> Drafts:
@@ -214,4 +221,4 @@ def grow(batch: Batch, roots: Rows, paths: list[Path]) -> Drafts:
         return Growth(replace(batch, view=view, seeds=seeds), Rows(*rows), paths).finish().prune()
 
     tail = roots.sight.shape[-1] + roots.state.shape[1] * (settings.depth - 1) * settings.width
-    return Drafts(*batch.view.repeatable(repr(settings), tail, work, batch.seeds, *roots))
+    return Drafts.fetch(*batch.view.repeatable(repr(settings), tail, work, batch.seeds, *roots))

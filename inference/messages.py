@@ -77,6 +77,7 @@ class Round(NamedTuple):
     accepted: int  # the round gave one token more
     depth: int | None
     hit: bool | None
+    longest: int  # tokens on the draft's longest path
 
 
 class Span(NamedTuple):

@@ -39,25 +39,25 @@ def acceptance_by_position(rounds: Sequence[Round], k: int) -> dict[str, list[fl
     """Cumulative: of all rounds. Conditional: of the rounds that drafted it, and accepted all positions before."""
     positions = range(1, k + 1)
     accepted = [sum(each.accepted >= position for each in rounds) for position in positions]
-    tried = [sum(_tried(each, k) >= position for each in rounds) for position in positions]
+    tried = [sum(_tried(each) >= position for each in rounds) for position in positions]
     return {
         "cumulative": [_share(count, len(rounds)) for count in accepted],
         "conditional": [_share(count, before) for count, before in zip(accepted, tried, strict=True)],
     }
 
 
-def _tried(each: Round, k: int) -> int:
+def _tried(each: Round) -> int:
     """How many positions of a round's draft the target judged."""
-    return min(each.accepted + 1, len(each.draft), k)
+    return min(each.accepted + 1, each.longest)
 
 
-def acceptance_by_depth(rounds: Sequence[Round], k: int) -> list[dict[str, Any]]:
+def acceptance_by_depth(rounds: Sequence[Round]) -> list[dict[str, Any]]:
     """Conditional acceptance, by how far the drafter was from real taps when it chose the token."""
     tried: Counter[int] = Counter()
     accepted: Counter[int] = Counter()
     for each in rounds:
         if each.depth is not None:
-            tried.update(range(each.depth, each.depth + _tried(each, k)))
+            tried.update(range(each.depth, each.depth + _tried(each)))
             accepted.update(range(each.depth, each.depth + each.accepted))
     return [{"depth": depth, "rate": accepted[depth] / tried[depth], "count": tried[depth]} for depth in sorted(tried)]
 
@@ -105,7 +105,7 @@ def summarize(answers: Sequence[Answer], settings: DecodeSettings, baseline: Seq
         figures["drafted_per_round"] = drafted_per_round(answers)
         figures["cutoffs"] = settings.cutoffs
         figures["acceptance_by_position"] = acceptance_by_position(rounds, k)
-        figures["acceptance_by_depth"] = acceptance_by_depth(rounds, k)
+        figures["acceptance_by_depth"] = acceptance_by_depth(rounds)
         figures["by_context"] = tokens_per_round_by_context(answers)
         samples["tokens_per_round"] = resampled((sum(r.accepted + 1 for r in a.rounds), len(a.rounds)) for a in answers)
         if baseline:

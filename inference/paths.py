@@ -3,10 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from foredraft.inference.lookup import Lookup, Match
 from foredraft.inference.mixture import COPIES, LONG_MATCH, Candidate
 from foredraft.models.drafter import Profile
+
+
+class Leaf(NamedTuple):
+    """A token that lost to the path's own."""
+
+    prob: float  # that it is accepted, and all before it
+    parent: int
+    token: int
 
 
 @dataclass
@@ -16,6 +25,7 @@ class Path:
     before: list[int] = field(default_factory=list)  # between the text and the draft: under ssd, a guessed outcome
     tokens: list[int] = field(default_factory=list)
     prob: float = 1.0  # that all of `tokens` are accepted
+    leaves: list[Leaf] = field(default_factory=list)
 
     @cached_property
     def matches(self) -> list[Match]:
@@ -25,8 +35,21 @@ class Path:
     def in_long_match(self) -> bool:
         return bool(self.matches) and self.matches[0].length >= LONG_MATCH
 
-    def then(self, candidate: Candidate) -> "Path":
-        return Path(self.text, self.cutoffs, self.before, [*self.tokens, candidate.token], self.prob * candidate.prob)
+    def then(self, candidate: Candidate, *runners_up: Candidate) -> "Path":
+        leaves = self.leaves + [Leaf(self.prob * each.prob, len(self.tokens), each.token) for each in runners_up]
+        tokens = [*self.tokens, candidate.token]
+        return Path(self.text, self.cutoffs, self.before, tokens, self.prob * candidate.prob, leaves)
+
+    def tree(self, leaf_cutoffs: Sequence[float], size: int) -> tuple[list[int], list[int]]:
+        """The tokens and parents of the chain, and of the leaves that pay. Those take no pass of the drafter."""
+        tokens, parents = list(self.tokens), list(range(len(self.tokens)))
+        places = leaf_cutoffs[len(tokens) - 1 : size - 1]
+        for leaf, cutoff in zip(sorted(self.leaves, reverse=True), places, strict=False):
+            if leaf.prob < cutoff:
+                break
+            tokens.append(leaf.token)
+            parents.append(leaf.parent)
+        return tokens, parents
 
     def goes_on(self, profile: Profile, depth: int) -> bool:
         """Decided before the next token is drawn. Dropping a sampled token by its value would bias the answer."""

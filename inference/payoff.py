@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from foredraft.inference.loop import Speculates
-from foredraft.inference.messages import EMPTY_DRAFT, Draft, Verdict
+from foredraft.inference.messages import EMPTY_DRAFT, Draft, Verdict, node_paths
 from foredraft.inference.settings import DecodeSettings
 
 # In passes of ar: the loss that a new request may run up, and how much of earlier gains is carried on.
@@ -13,10 +13,11 @@ ALLOWANCE, MOST_CREDIT = 1.5, 12.0
 
 
 class RoundCosts(NamedTuple):
-    """In passes of ar, by the length of the batch's longest draft, from 1."""
+    """In passes of ar."""
 
-    drafted: Sequence[float]
-    hit: Sequence[float]  # ssd, where all drafts were ready
+    verify: Sequence[float]  # by the size of the batch's largest draft, from 0
+    first: float  # the first depth of a draft that the verifier waits for,
+    further: float  # and each further one
 
 
 class PayoffGuard:
@@ -47,7 +48,8 @@ class PayoffGuard:
         if self.paused:
             return [EMPTY_DRAFT] * len(verdicts)
         drafts = self.speculator.propose(verdicts)
-        costs = self.costs.hit if all(draft.hit for draft in drafts) else self.costs.drafted
-        longest = max(len(draft.tokens) for draft in drafts)
-        self.owed = costs[longest - 1] if longest else 1.0
+        waited = [max(map(len, node_paths(draft))) for draft in drafts if draft.tokens and not draft.hit]
+        self.owed = self.costs.verify[max(len(draft.tokens) for draft in drafts)]
+        if waited:
+            self.owed += self.costs.first + self.costs.further * (max(waited) - 1)
         return drafts

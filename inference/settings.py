@@ -43,6 +43,8 @@ class DecodeSettings:
     # For a chain's second, third, ... token: the least chance of being accepted at which it is drafted. k=auto
     # measures them. Not compared, so that a service batches verifiers that differ only here.
     cutoffs: list[float] | None = field(default=None, compare=False)
+    # Likewise for a runner-up that joins the chain as a leaf, and is the draft's second, third, ... token.
+    leaf_cutoffs: list[float] | None = None
 
     def __post_init__(self) -> None:
         require_choice("decode.mode", self.mode, "auto", *MODES)
@@ -64,11 +66,7 @@ class DecodeSettings:
         if self.service is not None:
             self._check_service()
         self._check_tree()
-        if self.cutoffs is not None:
-            valid = 0 < len(self.cutoffs) < LONGEST_DRAFT and all(0 <= cutoff <= 1 for cutoff in self.cutoffs)
-            require(valid, "decode.cutoffs", self.cutoffs, f"1 to {LONGEST_DRAFT - 1} chances from 0 to 1")
-            chain = self.k != "auto" and self.width == 1
-            require(chain, "decode.cutoffs", self.cutoffs, "null, unless decode.k is a number and decode.width=1")
+        self._check_cutoffs()
         if self.cache_aware < 1 and not self.samples_drafts:
             raise ForedraftError(
                 f"decode.cache_aware={self.cache_aware} needs sampled drafts: "
@@ -79,6 +77,15 @@ class DecodeSettings:
         named = len(self.replicas) > 0 and all(isinstance(address, str) for address in self.replicas)
         require(named, "decode.service", self.service, "HOST:PORT or ipc://PATH, or a list of those")
         require(self.budget != "auto", "decode.budget", "auto", "a number: decode.service cannot be timed from here")
+
+    def _check_cutoffs(self) -> None:
+        for key, cutoffs in ("decode.cutoffs", self.cutoffs), ("decode.leaf_cutoffs", self.leaf_cutoffs):
+            valid = cutoffs is None or (0 < len(cutoffs) < LONGEST_DRAFT and all(0 <= each <= 1 for each in cutoffs))
+            require(valid, key, cutoffs, f"1 to {LONGEST_DRAFT - 1} chances from 0 to 1")
+        chain = self.cutoffs is None or (self.k != "auto" and self.width == 1)
+        require(chain, "decode.cutoffs", self.cutoffs, "null, unless decode.k is a number and decode.width=1")
+        leaves = self.leaf_cutoffs is None or (self.cutoffs is not None and self.service is None)
+        require(leaves, "decode.leaf_cutoffs", self.leaf_cutoffs, "null without decode.cutoffs, and with a service")
 
     def _check_tree(self) -> None:
         most = min(self.width + (self.depth - 1) * self.width**2, LARGEST_TREE)

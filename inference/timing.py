@@ -10,40 +10,54 @@ import torch
 from foredraft.inference.calibration import Timer
 from foredraft.inference.drafting import DraftRunner
 from foredraft.inference.lookup import Lookup
+from foredraft.inference.messages import Verdict
 from foredraft.inference.paths import Path
+from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
 from foredraft.models.hardware import running_on, synchronize
 
 CONTEXT = 256  # tokens of context at which passes are timed
 TIMED_ROWS = (1, 2, 4, 6, 9, 13)  # the target's passes in between are interpolated
-REPEATS, PATIENCE = 7, 0.4  # a pass is timed this often, or for about this many seconds
+REPAIRED_ROWS = 2  # about what a round gives
+LEAST_REPEATS, MOST_REPEATS = 3, 7  # the third pass is the first that a CUDA graph replays
+PATIENCE = 0.4  # seconds for one shape
 
 
 class Timers:
     """Each shape of pass is timed once, when it is first asked for. That empties the model's KV cache."""
 
-    def __init__(self, verifier: Verifier, taps: tuple[int, ...], verifier_cores: list[int] | None) -> None:
-        self._whole = _target_timer(verifier, taps, None)
-        self._confined = _target_timer(verifier, taps, verifier_cores) if verifier_cores else self._whole
-        self._drafters: dict[tuple[DraftRunner, str], Timer] = {}
+    def __init__(
+        self, verifier: Verifier, taps: tuple[int, ...], runner: Callable[[torch.device], DraftRunner]
+    ) -> None:
+        """`runner` gives the drafter on a device."""
+        self.verifier, self.taps, self.runner = verifier, taps, runner
+        self.known: dict[str, Timer] = {}
 
-    def target(self, confined: bool) -> Timer:
-        """`confined` to the cores that ssd's verifier has."""
-        return self._confined if confined else self._whole
+    def target(self, cores: list[int] | None) -> Timer:
+        return self.known.setdefault(f"target {cores}", _target_timer(self.verifier, self.taps, cores))
 
-    def drafter(self, runner: DraftRunner, cores: list[int] | None) -> Timer:
-        return self._drafters.setdefault((runner, repr(cores)), _drafter_timer(runner, cores))
+    def drafter(self, device: torch.device, cores: list[int] | None) -> Timer:
+        return self.known.setdefault(f"drafter {device} {cores}", _drafter_timer(self.runner(device), cores))
+
+    def repair(self, cores: list[int] | None) -> Timer:
+        """Under sd."""
+        timer = _repair_timer(self.runner(self.verifier.device), self.verifier, self.taps, cores)
+        return self.known.setdefault(f"repair {cores}", timer)
+
+
+def _target_pass(verifier: Verifier, taps: tuple[int, ...], requests: int, rows: int) -> Callable[[], tuple]:
+    verifier.configure(verifier.settings, taps)
+    verifier.cache.reserve(requests, CONTEXT + rows)
+    view = verifier.cache.view([CONTEXT] * requests)
+    tokens = torch.zeros(requests, rows, dtype=torch.long, device=verifier.device)
+    return lambda: view.run(verifier.judge, view.causal(rows), tokens)
 
 
 def _target_timer(verifier: Verifier, taps: tuple[int, ...], cores: list[int] | None) -> Timer:
     @cache
     @torch.inference_mode()
     def timed(requests: int, rows: int) -> float:
-        verifier.configure(verifier.settings, taps)
-        verifier.cache.reserve(requests, CONTEXT + rows)
-        view = verifier.cache.view([CONTEXT] * requests)
-        tokens = torch.zeros(requests, rows, dtype=torch.long, device=verifier.device)
-        return _seconds(lambda: view.run(verifier.judge, view.causal(rows), tokens), verifier.device, cores)
+        return _seconds(_target_pass(verifier, taps, requests, rows), verifier.device, cores)
 
     def interpolated(requests: int, rows: int) -> float:
         if rows in TIMED_ROWS or rows > TIMED_ROWS[-1]:
@@ -76,11 +90,36 @@ def _drafter_timer(runner: DraftRunner, cores: list[int] | None) -> Timer:
     return timed
 
 
-def _seconds(work: Callable[[], object], device: torch.device, cores: list[int] | None) -> float:
+def _repair_timer(runner: DraftRunner, verifier: Verifier, taps: tuple[int, ...], cores: list[int] | None) -> Timer:
+    """A round's first pass of the drafter. It reads taps, and the target has just emptied the processor's caches."""
+
+    @cache
+    @torch.inference_mode()
+    def timed(requests: int) -> float:
+        verify = _target_pass(verifier, taps, requests, REPAIRED_ROWS)
+        verdicts = [Verdict(row, 0, 0, [0] * REPAIRED_ROWS, own) for row, own in enumerate(verify()[1])]
+        runner.cache.reserve(requests, CONTEXT + REPAIRED_ROWS)
+        text, settings = Lookup([0, 1] * (CONTEXT // 2)), DecodeSettings("sd", REPAIRED_ROWS - 1)
+
+        def repair() -> None:
+            paths = [Path(text) for _ in verdicts]
+            _, anchors = runner.repair(verdicts, [CONTEXT] * requests, paths, settings)
+            runner.candidates(anchors.logits, paths, 1)
+
+        return _seconds(repair, runner.device, cores, before=verify)
+
+    return lambda requests, _: timed(requests)
+
+
+def _seconds(
+    work: Callable[[], object], device: torch.device, cores: list[int] | None, before: Callable[[], object] = tuple
+) -> float:
     """The shortest time, since kernels, CUDA graphs and other programs can only add to it."""
-    times: list[float] = []
+    times, deadline = list[float](), perf_counter() + PATIENCE
     with running_on(cores):
-        while len(times) < REPEATS and (len(times) < 3 or sum(times[1:]) < PATIENCE):
+        while len(times) < LEAST_REPEATS or (len(times) < MOST_REPEATS and perf_counter() < deadline):
+            before()
+            synchronize(device)
             start = perf_counter()
             work()
             synchronize(device)

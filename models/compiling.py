@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
-from foredraft.models.attention import CachedAttention, ProductAttention
+from foredraft.models.attention import CachedAttention, ProductAttention, SummedAttention
 from foredraft.models.errors import first_line
 from foredraft.models.hardware import cpu_info, describe
 from foredraft.models.layers import Block
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 SOURCES = ("attention", "compiling", "layers", "split_attention")
 FEW_ROWS = {"cpu": 32, "cuda": 96}
+LARGEST_SUMMED_GROUP = 4  # of heads that share keys; for more, products are quicker than sums
 
 
 class Variant(NamedTuple):
@@ -61,10 +62,12 @@ class StagedBlock(nn.Module):
     """A block whose products run in FBGEMM. A compiled program cannot call those, so the work between them is compiled
     in stages."""
 
-    def __init__(self, block: Any, norm: Any, activation: Any, few: Any, many: Any) -> None:
+    def __init__(self, block: Any, norm: Any, activation: Any, few: Any, many: Any, wide: Any = None) -> None:
+        """The last three attend: for few rows, for many, and for many requests of one row."""
         super().__init__()
         self.block, self.window = block, block.window
-        self.norm, self.activation, self.few, self.many = norm.run, activation.run, few.run, many.run
+        self.norm, self.activation = norm.run, activation.run
+        self.few, self.many, self.wide = few.run, many.run, (wide or many).run
         self.products = [linear.forward for linear in (block.qkv, block.out, block.mlp.gate_up, block.mlp.down)]
         self.gains = [[*_weights(part).values()] for part in (block.attention_norm, _Attend(block), block.mlp_norm)]
 
@@ -73,7 +76,8 @@ class StagedBlock(nn.Module):
     ) -> Tensor:
         qkv, out, gate_up, down = self.products
         attention_gain, head_gains, mlp_gain = self.gains
-        attend = self.few if attention.slots.numel() <= FEW_ROWS["cpu"] else self.many
+        requests, rows = attention.slots.shape
+        attend = self.few if requests * rows <= FEW_ROWS["cpu"] else self.many if rows > 1 else self.wide
         x = x.contiguous()
         normed = self.norm([*attention_gain, x])[0] if attention_gain else x
         if beside is not None:
@@ -121,14 +125,12 @@ def compile_block(block: Any, rotary: int) -> nn.Module:
         rows(group, span)._replace(dynamic=(0, 1, 3)),
     ]
     if any(isinstance(module, HalfLinear) for module in block.modules()):
-        unthreaded = Variant(None, False)
+        summed = [Variant(SummedAttention, True)] if group <= LARGEST_SUMMED_GROUP else []
+        qkv, gate_up = rows(block.qkv.out_features), rows(block.mlp.gate_up.out_features)
         programs = [
-            _program(block.mlp_norm, like, [rows(sizes.hidden)], unthreaded, sizes.eps),
-            _program(block.mlp.activation, like, [rows(block.mlp.gate_up.out_features)], Variant(None, True), None),
-            *(
-                _program(_Attend(block), like, [rows(block.qkv.out_features), *context], variant, sizes)
-                for variant in _variants(block)
-            ),
+            _program(block.mlp_norm, like, [rows(sizes.hidden)], Variant(None, False), sizes.eps),
+            _program(block.mlp.activation, like, [gate_up], Variant(None, True), None),
+            *(_program(_Attend(block), like, [qkv, *context], each, sizes) for each in (*_variants(block), *summed)),
         ]
         return StagedBlock(block, *programs) if all(programs) else block
     beside = block.qkv.in_features - sizes.hidden
@@ -152,7 +154,7 @@ def _program(module: nn.Module, like: Tensor, inputs: list[Example], variant: Va
             home.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists():
-                    log.info("Compiling program %d for the layers; later runs reuse it", len(_programs) + 1)
+                    log.info("Compiling the layers, part %d; later runs reuse it", len(_programs) + 1)
                     _build(path.with_suffix(".partial.pt2"), module, like, inputs, variant)
                     path.with_suffix(".partial.pt2").replace(path)
             # The bare loader, whose Python wrapper would import the compiler. CUDA graphs need it single-threaded.

@@ -24,9 +24,9 @@ class Step(NamedTuple):
 class Mixture:
     """The weights of `inference/mixture.py`. The defaults were fitted on the quick start's validation answers."""
 
-    copy: tuple[float, ...] = (0.0, 1.0, 0.5, -0.3, -0.1, -0.5, -2.0, 0.6)  # one for each feature of a copy
-    own: tuple[float, float] = (0.0, 1.0)  # bias and slope on the log-odds of the drafter's own tokens
-    long_match: float = 0.85  # the chance that a long match goes on
+    copy: tuple[float, ...] = (-0.3, 1.2, 0.55, -0.45, 0.15, -0.2, -1.3, 0.5)  # one for each feature of a copy
+    own: tuple[float, float] = (0.3, 1.1)  # bias and slope on the log-odds of the drafter's own tokens
+    long_match: float = 0.9  # the chance that a long match goes on
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ def test_a_token_is_drafted_if_its_chance_is_worth_its_time():
     found = plan()
     assert found.speedup == pytest.approx((1 + 0.6 + 0.6**2 + 0.6**3) / 1.3)
     assert found.settings.k == 12 and found.settings.cutoffs == pytest.approx([0.1 * found.speedup] * 11, abs=1e-3)
-    assert found.round_costs.drafted[:2] == pytest.approx([1.1, 1.2])
+    assert found.settings.leaf_cutoffs == pytest.approx([0.05 * found.speedup] * 11, abs=1e-3)
+    assert [*found.round_costs.verify[:3], found.round_costs.further] == pytest.approx([1, 1.05, 1.1, 0.05])
 
 
 def test_in_a_batch_one_draft_goes_past_the_best_k_only_if_it_pays_for_all():
@@ -49,7 +50,7 @@ def guarded(verifier, speculator, cost, batch_size=1):
     settings, batch = DecodeSettings("sd", 2, batch_size=batch_size), [Request([2, n, 3], 40) for n in (7, 8, 9)]
     expected = tiny.run(verifier, None, batch, DecodeSettings("ar"))
     verifier.configure(settings, speculator.drafter.taps)
-    answers = finished(decode(batch, settings, verifier, PayoffGuard(speculator, RoundCosts([cost] * 2, [cost] * 2))))
+    answers = finished(decode(batch, settings, verifier, PayoffGuard(speculator, RoundCosts([cost] * 3, 0, 0))))
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
     assert all(1 + sum(each.accepted + 1 for each in answer.rounds) == 40 for answer in answers)
     return answers
@@ -70,7 +71,8 @@ def test_drafting_goes_on_while_it_pays(verifier, speculators):
 @pytest.mark.parametrize(("drafter_seconds", "mode"), [(1e-4, "sd"), (0.15, "ssd"), (50, "ar")])
 def test_the_engine_decodes_in_the_fastest_mode(checkpoints, monkeypatch, drafter_seconds, mode):
     monkeypatch.setattr(timing, "_target_timer", lambda *_: lambda *_: 1.0)
-    monkeypatch.setattr(timing, "_drafter_timer", lambda *_: lambda *_: drafter_seconds)
+    for timer in "_drafter_timer", "_repair_timer":
+        monkeypatch.setattr(timing, timer, lambda *_: lambda *_: drafter_seconds)
     with Engine(checkpoints["eagle3"], DecodeSettings(dtype="float32", max_new_tokens=12)) as engine:
         if mode == "ssd" and engine.placement.shared:
             pytest.skip("ssd has no hardware of its own here")

@@ -11,7 +11,7 @@ import torch
 
 from foredraft.inference import metrics
 from foredraft.inference.lookup import LONGEST_MATCH, Lookup, Match
-from foredraft.inference.messages import Draft
+from foredraft.inference.messages import Draft, Verdict
 from foredraft.inference.mixture import Candidate, Evidence, candidates, fit_mixture
 from foredraft.inference.paths import Path
 from foredraft.inference.replay import record, replay
@@ -82,6 +82,26 @@ def test_a_draft_ends_where_its_next_token_would_be_too_unlikely():
     path = Path(None, [0.2, 0.3]).then(Candidate(0.4, 7))
     assert tiny.PROFILE.acceptance == 0.6 and path.goes_on(tiny.PROFILE, 5) and not path.goes_on(tiny.PROFILE, 1)
     assert not path.then(Candidate(0.9, 8)).goes_on(tiny.PROFILE, 5)
+
+
+def test_runners_up_join_as_leaves_while_they_pay():
+    path = Path(None).then(Candidate(0.5, 1), Candidate(0.3, 2), Candidate(0.1, 3))
+    path = path.then(Candidate(0.6, 4), Candidate(0.3, 5))
+    assert path.tree([0.9, 0.2, 0.12, 0.12], size=9) == ([1, 4, 2, 5], [0, 1, 0, 1])
+    assert path.tree([0.0] * 8, size=3) == ([1, 4, 2], [0, 1, 0])
+
+
+def test_a_leaf_carries_the_state_that_a_fresh_glue_gives_it(verifier, speculators):
+    """After a miss the carried states are fresh, so the two glues must guess and draft alike."""
+    speculator, text, found = speculators["eagle3"], [2, 7, 8, 9, 3, 12], []
+    verifier.configure(DecodeSettings(), speculator.drafter.taps)
+    for glue in "carried", "fresh":
+        speculator.begin(DecodeSettings("ssd", 8, glue=glue, cutoffs=[0, 0, 1], leaf_cutoffs=[0] * 7), 1, 64)
+        with torch.inference_mode():
+            (draft,) = speculator.propose([Verdict(0, 0, 0, text, verifier.features(text[:-1])[1])])
+            found.append(speculator.guess().glue.logits)
+    assert len(draft.tokens) == 8 and max(draft.parents) == 2
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "mtp", "lm"])

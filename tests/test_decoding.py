@@ -27,7 +27,8 @@ def small_waves(monkeypatch):
 
 
 def random_settings(random):
-    k, width = random.randint(1, 5), random.choice([1, 1, 2, 3])
+    k, width = random.randint(1, 5), random.choice([1, 1, 1, 2, 3])
+    varies = width == 1 and random.random() < 0.7
     return DecodeSettings(
         mode=random.choice(["sd", "ssd", "ssd", "ssd"]),
         k=k,
@@ -39,7 +40,8 @@ def random_settings(random):
         fallback=random.choice(["redraft", "fast", "auto"]),
         batch_size=random.choice([1, 2, 5]),
         copy=random.random() < 0.75,
-        cutoffs=[random.random() / 3 for _ in range(3)] if width == 1 and random.random() < 0.7 else None,
+        cutoffs=[random.random() / 3 for _ in range(3)] if varies else None,
+        leaf_cutoffs=[random.random() / 10 for _ in range(4)] if varies and random.random() < 0.7 else None,
         **random.choice([{}, {"temperature": 0.8}, {"temperature": 1.0, "top_k": 5, "top_p": 0.8}]),
     )
 

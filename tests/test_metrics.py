@@ -5,7 +5,7 @@ from foredraft.inference.messages import Answer, Request, Round, Span
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.timeline import handoff
 
-ROUNDS = [Round([0, 0], 0, 0, None), Round([0, 0], 2, 1, True), Round([0, 0], 1, 0, False)]
+ROUNDS = [Round([0, 0], 0, 0, None, 2), Round([0, 0], 2, 1, True, 2), Round([0, 0], 1, 0, False, 2)]
 
 
 def answer(seconds):
@@ -40,7 +40,7 @@ def test_handoff_counts_hits_only():
 
 
 def test_a_round_counts_under_the_length_of_the_text_before_it():
-    answer = Answer(0, Request([5] * 6, 20), rounds=[Round([0, 0], accepted, 0, None) for accepted in (0, 3, 4, 1)])
+    answer = Answer(0, Request([5] * 6, 20), rounds=[Round([0, 0], accepted, 0, None, 2) for accepted in (0, 3, 4, 1)])
     assert metrics.tokens_per_round_by_context([answer]) == [  # the rounds start after 7, 8, 12 and 17 tokens
         {"context": 8, "tokens_per_round": 2.5, "rounds": 2},
         {"context": 16, "tokens_per_round": 5, "rounds": 1},

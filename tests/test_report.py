@@ -13,10 +13,10 @@ from foredraft.inference.report import render_report
 from foredraft.inference.settings import DecodeSettings, EvalSettings
 
 ROUNDS = [
-    Round([0] * 3, 2, 0, None),
-    Round([0] * 3, 0, 3, True),
-    Round([0] * 3, 1, 0, False),
-    Round([0] * 3, 3, 2, True),
+    Round([0] * 3, 2, 0, None, 3),
+    Round([0] * 3, 0, 3, True, 3),
+    Round([0] * 3, 1, 0, False, 3),
+    Round([0] * 3, 3, 2, True, 3),
 ]
 HARDWARE = {"ar": "2 cores of Z80", "sd": "2 cores of Z80", "ssd": "1 core of Z80 + 1 core of Z80"}
 SPANS = [
