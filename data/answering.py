@@ -20,7 +20,7 @@ from foredraft.data.progress import DataProgress
 from foredraft.data.reading import counted
 from foredraft.data.server import Server
 from foredraft.data.settings import DataSettings
-from foredraft.data.states import StateWriter
+from foredraft.data.states import StateWriter, delete_shards_states
 from foredraft.inference.engine import make_request
 from foredraft.inference.messages import request_seed
 from foredraft.inference.settings import DecodeSettings
@@ -171,6 +171,7 @@ class DataPlan:
             samples.append(Sample(turn.prompt, answer))
             conversations.append(turn.conversation)
         counts = {"dropped": begun.dropped, "cut": cut}
+        delete_shards_states(self.folder, begun.shard)  # a run under other settings may have left them
         if writer:  # first, because the shard's file says that all is done
             writer.write(begun.shard)
         write_shard(shard_path(self.folder, begun.shard), samples, counts, conversations)

@@ -5,6 +5,7 @@ They are on disk, not in memory, because a resumed run must read the very bits t
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.data.corpus import prompt_hash, shard_path
+from foredraft.models.errors import ForedraftError
 from foredraft.models.files import atomic, open_tensors
 
 FOLDER = "states"
@@ -54,14 +56,16 @@ class StateWriter:
 
 
 class StateReader:
-    """Holds only an index. Files that lack one of the `taps` were written for another drafter, and are passed over."""
+    """Holds only an index. It passes over damaged files, and those written for a drafter with other `taps`."""
 
     def __init__(self, answers: Path, taps: set[str]) -> None:
         self.taps = taps
         self.places: dict[int, tuple[Path, slice]] = {}
         for path in sorted((answers / FOLDER).glob("shard-*")):
-            with open_tensors(path, "pt") as file:
-                index = file.get_tensor("index").tolist() if taps <= set(file.keys()) else []
+            index = []
+            with suppress(ForedraftError), open_tensors(path, "pt") as file:
+                if taps <= set(file.keys()):
+                    index = file.get_tensor("index").tolist()
             start = 0
             for name, length in index:
                 self.places[name] = path, slice(start, start + length)
@@ -74,6 +78,10 @@ class StateReader:
         path, rows = self.places[prompt_hash(text)]
         with open_tensors(path, "pt") as file:
             return {tap: file.get_slice(tap)[rows].clone() for tap in self.taps}
+
+
+def delete_shards_states(answers: Path, shard: int) -> None:
+    shard_path(answers / FOLDER, shard).unlink(missing_ok=True)
 
 
 def delete_states(answers: Path) -> None:

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from operator import mul
 from typing import NamedTuple
@@ -80,7 +80,7 @@ class Expected(NamedTuple):
 class Costs:
     """Saguaro's speed-up formula, extended by the anytime cache."""
 
-    drafter: Profile | Curves
+    curves: Curves
     verify: Timer
     draft: Timer
     wave: int
@@ -88,10 +88,6 @@ class Costs:
     guess: Timer = free  # choosing outcomes, over (requests, nodes)
     link: Timer = free  # one message each way, over (requests, tokens)
     reads_taps: bool = True
-
-    @cached_property
-    def curves(self) -> Curves:
-        return Curves.of(self.drafter) if isinstance(self.drafter, Profile) else self.drafter
 
     def repairing(self, settings: DecodeSettings, batch: int) -> float:
         return (self.repair or self.draft)(batch, settings.depth + 1)

@@ -1,20 +1,23 @@
 """What a drafter would give in the other runtimes, which copy nothing from the text and keep K fixed."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from foredraft.inference import metrics
+from foredraft.inference.calibration import KS
 from foredraft.inference.engine import Engine
 from foredraft.inference.messages import Answer
 from foredraft.inference.replay import BATCH_SIZE, replay
 from foredraft.inference.settings import DecodeSettings
 
-KS = (1, 2, 3, 4, 5, 6, 7, 9)
+MOST_TOKENS = 2**15  # whose taps are held at once, unless one text is longer
 
 
 def project_elsewhere(engine: Engine, answers: Sequence[Answer], decode: DecodeSettings) -> dict[str, Any]:
     """At the user's K, or else the best. By replaying one batch of the answers, at this engine's costs."""
-    answers = answers[:: -(-len(answers) // BATCH_SIZE)]
+    shares = len(answers) / BATCH_SIZE, sum(answer.length for answer in answers) / MOST_TOKENS
+    answers = answers[:: math.ceil(max(shares))]
     recordings, best = engine.record(answers), dict[str, Any]()
     for k in KS if decode.k == "auto" else [decode.depth]:
         settings = DecodeSettings("sd", k, copy=False, batch_size=decode.batch_size)  # their drafts are greedy

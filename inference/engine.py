@@ -99,7 +99,7 @@ class Engine:
         self._guards: dict[str, PayoffGuard] = {}
         try:
             if {"ssd", "auto"} & {*modes} and self._service:
-                self._service.connect(self.settings)
+                self._service.connect(replace(self.settings, k=self.settings.depth))
             elif "ssd" in modes:
                 self._remote = self._start_remote()
             may_overlap = self._remote or ("auto" in modes and self.checkpoint and not self._service)

@@ -112,10 +112,8 @@ class Growth:
     def _copies_or(self, sampled: Tensor) -> list[Candidate]:
         """A copy takes a sample's place if it is likelier to be accepted. That must not depend on what was sampled."""
         runner = self.batch.runner
-        usual, found = (
-            runner.profile.acceptance,
-            runner.candidates(warp(self.rows.logits, self.settings), self.paths, 1),
-        )
+        usual = runner.profile.acceptance
+        found = runner.candidates(warp(self.rows.logits, self.settings), self.paths, 1)
         return [
             best if best.copied and best.prob > usual else Candidate(max(best.prob, usual), token)
             for (best, *_), token in zip(found, sampled.flatten().tolist(), strict=True)
@@ -164,7 +162,8 @@ class Growth:
         return Level(tokens, states, None, totals, numbers.repeat_interleave(width, dim=-1))
 
     def drafts(self) -> "Drafts":
-        settings, (tokens, parents, states, probabilities) = self.settings, self.prune()
+        settings = self.settings
+        tokens, parents, states, probabilities = self.prune()
         if not self.paths or settings.width > 1:
             return Drafts.fetch(tokens, parents, states, probabilities)
         trees = [path.tree(settings.leaf_cutoffs or (), settings.size) for path in self.paths]
@@ -203,7 +202,8 @@ class Drafts:
         """A draft, and the state that each of its nodes takes. Nodes past the drafter's last pass have none."""
         tokens, parents = self.trees[request * self.states.shape[1] + root]
         states, probabilities = self.states[request, root, : len(tokens)], None
-        if self.by_depth and parents[-1] < len(parents) - 1 and max(parents) < len(states):
+        has_leaves = self.by_depth and parents[-1] < len(parents) - 1
+        if has_leaves and max(parents) < len(states):
             states = states[parents]
         if self.probabilities is not None:
             sampled = self.probabilities[request, root, : len(tokens)]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+import torch
+
 from foredraft.inference.loop import Speculates
 from foredraft.inference.messages import EMPTY_DRAFT, Draft, Verdict, node_paths
 from foredraft.inference.settings import DecodeSettings
@@ -19,37 +21,51 @@ class RoundCosts(NamedTuple):
     first: float  # the first depth of a draft that the verifier waits for,
     further: float  # and each further one
 
+    def of(self, drafts: list[Draft]) -> float:
+        verify = self.verify[max(len(draft.tokens) for draft in drafts)]
+        waited = [max(map(len, node_paths(draft))) for draft in drafts if draft.tokens and not draft.hit]
+        return verify + self.first + self.further * (max(waited) - 1) if waited else verify
+
 
 class PayoffGuard:
-    """It counts calibrated costs, not the clock. The drafter cannot catch up with a text, so a pause lasts until all
-    of the batch's requests are new."""
+    """It counts calibrated costs, not the clock. A pause lasts until the requests that caused it have left."""
 
     def __init__(self, speculator: Speculates, costs: RoundCosts) -> None:
         self.speculator, self.costs, self.spans = speculator, costs, speculator.spans
-        self.credit = 2 * ALLOWANCE
-        self.requests: set[int] = set()
-        self.paused, self.owed = False, 0.0
+        self.credit, self.owed = 2 * ALLOWANCE, 0.0
+        self.drafted: set[int] = set()  # the requests that had drafts in the last round
+        self.paused: set[int] = set()
+        self.held: dict[int, list[Verdict]] = {}  # of those that joined during a pause
 
     def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None) -> None:
-        self.requests = set()
+        self.drafted, self.paused, self.held = set(), set(), {}
         self.speculator.begin(settings, rows, slots, fast_from)
 
     def end(self) -> None:
+        self.held = {}
         self.speculator.end()
 
     def propose(self, verdicts: list[Verdict]) -> list[Draft]:
-        gains = [len(verdict.tokens) for verdict in verdicts if verdict.request in self.requests]
-        self.requests = {verdict.request for verdict in verdicts}
-        if not gains:
-            self.credit, self.paused = max(self.credit, ALLOWANCE), False
-        elif not self.paused:
+        requests = {verdict.request for verdict in verdicts}
+        if gains := [len(verdict.tokens) for verdict in verdicts if verdict.request in self.drafted]:
             self.credit = min(self.credit + fmean(gains) - self.owed, MOST_CREDIT)
-            self.paused = self.credit < 0
+            self.paused = self.drafted if self.credit < 0 else set()
+        else:
+            self.credit = max(self.credit, ALLOWANCE)
+        self.paused = self.paused & requests
+        heard = {v.request: [*self.held.get(v.request, ()), v] for v in verdicts if v.request not in self.paused}
         if self.paused:
+            self.drafted, self.held = set(), heard
             return [EMPTY_DRAFT] * len(verdicts)
-        drafts = self.speculator.propose(verdicts)
-        waited = [max(map(len, node_paths(draft))) for draft in drafts if draft.tokens and not draft.hit]
-        self.owed = self.costs.verify[max(len(draft.tokens) for draft in drafts)]
-        if waited:
-            self.owed += self.costs.first + self.costs.further * (max(waited) - 1)
+        self.drafted, self.held = requests, {}
+        drafts = self.speculator.propose([_joined(own) for own in heard.values()])
+        self.owed = self.costs.of(drafts)
         return drafts
+
+
+def _joined(verdicts: list[Verdict]) -> Verdict:
+    """A request's first verdict and those after it, as if its prompt had been that much longer."""
+    if len(verdicts) == 1:
+        return verdicts[0]
+    tokens = [token for verdict in verdicts for token in verdict.tokens]
+    return verdicts[0]._replace(tokens=tokens, taps=torch.cat([verdict.taps for verdict in verdicts]))

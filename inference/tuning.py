@@ -72,7 +72,9 @@ class Tuner:
         if self.placement.served:
             return self._tune(replace(settings, mode="ssd"), guarded=True)
         modes = ["sd"] if self.placement.shared else ["sd", "ssd"]
-        return fastest([Plan(ar, speedup=1.0), *(self._tune(replace(settings, mode=m), guarded=True) for m in modes)])
+        plans = [self._tune(replace(settings, mode=mode), guarded=True) for mode in modes]
+        # A tree is credited with only a chain's tokens, which would favour ar. If it does lose, drafting stops.
+        return fastest(plans if settings.width > 1 else [Plan(ar, speedup=1.0), *plans])
 
     def _tune(self, settings: DecodeSettings, guarded: bool = False, confined: bool = False) -> Plan:
         ssd, served, guarded = settings.mode == "ssd", self.placement.served, guarded or settings.chooses_k
@@ -143,6 +145,10 @@ def _varying(fixed: DecodeSettings, costs: Costs) -> DecodeSettings:
 def _round_costs(settings: DecodeSettings, costs: Costs, fast: bool) -> RoundCosts:
     batch, waits = settings.batch_size, not (fast and settings.mode == "ssd")
     plain = costs.verify(batch, 1)  # on the verifier's hardware, where a paused request goes on
-    verify = [costs.verify(batch, size + 1) / plain for size in range(settings.size + 1)]
+    sizes = range(settings.size + 1)
+    if settings.cutoffs:
+        verify = [costs.verify(batch, size + 1) / plain for size in sizes]
+    else:  # nearly all drafts have the full size, so the others are not timed
+        verify = [1 + (costs.verify(batch, settings.size + 1) / plain - 1) * size / settings.size for size in sizes]
     first, further = costs.repairing(settings, batch), costs.draft(batch, settings.width)
     return RoundCosts(verify, waits * first / plain, waits * further / plain)

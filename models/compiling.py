@@ -59,8 +59,7 @@ class CompiledBlock(nn.Module):
 
 
 class StagedBlock(nn.Module):
-    """A block whose products run in FBGEMM. A compiled program cannot call those, so the work between them is compiled
-    in stages."""
+    """A compiled program cannot call FBGEMM's products, so the work between them is compiled in stages."""
 
     def __init__(self, block: Any, norm: Any, activation: Any, few: Any, many: Any, wide: Any = None) -> None:
         """The last three attend: for few rows, for many, and for many requests of one row."""

@@ -135,5 +135,7 @@ def check_stamp(folder: Path, settings: dict[str, Any], defaults: dict[str, Any]
 
 
 def stamp(folder: Path, settings: dict[str, Any]) -> None:
+    """Saved work keeps its stamp, which also tells what release began it."""
     check_stamp(folder, settings)
-    write_json(folder / "settings.json", flatten(settings, levels=1))
+    if not read_stamp(folder):
+        write_json(folder / "settings.json", flatten(settings, levels=1))

@@ -44,28 +44,19 @@ def run(config: Config) -> Outcome:
     out, workshop = out_folder(config), _Workshop(config)
     config = replace(config, target=replace(config.target, name=None))  # the checkpoint's: train.joint makes a new one
     plan = workshop.plan_training()
-    own = config.eval.path is None and plan.settings.test_prompts > 0
-    # Made now, so that bad settings are refused before the long work. Held-out prompts are not known yet.
-    evaluation = _evaluation(
-        replace(config, eval=replace(config.eval, batch_sizes=[])) if own else config, workshop.source
-    )
+    holds_out = config.eval.path is None and plan.settings.test_prompts > 0
+    # Made now, so that bad settings are refused before the long work. Held-out prompts cannot be counted yet.
+    checked = replace(config.eval, batch_sizes=[]) if holds_out else config.eval
+    evaluation = _evaluation(replace(config, eval=checked), workshop.source)
     workshop.answer()
     corpus = Corpus.open(workshop.answers)
-    if own and (
-        held_out := held_out_prompts(
-            workshop.source,
-            corpus,
-            corpus.split(plan.settings.validation_prompts, plan.settings.test_prompts).test,
-            config.eval.limit,
-        )
-    ):
-        evaluation = replace(evaluation, prompts=held_out, settings=config.eval, held_out=True)
-    else:
-        evaluation = replace(evaluation, settings=config.eval)
-        if seen := sum(corpus.holds(prompt.tokens) for prompt in evaluation.prompts):
-            log.warning(
-                "%d of the evaluation's prompts are also in the training data, which flatters the drafter", seen
-            )
+    test = corpus.split(plan.settings.validation_prompts, plan.settings.test_prompts).test
+    held_out = held_out_prompts(workshop.source, corpus, test, config.eval.limit) if holds_out else []
+    if not held_out and (seen := sum(corpus.holds(prompt.tokens) for prompt in evaluation.prompts)):
+        log.warning("%d of the evaluation's prompts are also in the training data, which flatters the drafter", seen)
+    evaluation = replace(
+        evaluation, prompts=held_out or evaluation.prompts, settings=config.eval, held_out=bool(held_out)
+    )
     workshop.train(plan)
     del workshop
     return_freed_memory()

@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from foredraft.inference import timing
-from foredraft.inference.calibration import Costs
+from foredraft.inference.calibration import Costs, Curves
 from foredraft.inference.engine import Engine
 from foredraft.inference.loop import decode, finished
 from foredraft.inference.messages import Request
@@ -20,7 +20,8 @@ AR = Plan(DecodeSettings("ar"), speedup=1.0)
 
 def plan(acceptance=0.6, row=0.05, draft=0.05, **settings):
     """A pass of ar takes 1, and each further row of a pass `row`."""
-    costs = Costs(replace(tiny.PROFILE, acceptance=acceptance), lambda _, n: 1 + row * (n - 1), lambda *_: draft, 16)
+    curves = Curves.of(replace(tiny.PROFILE, acceptance=acceptance))
+    costs = Costs(curves, lambda _, n: 1 + row * (n - 1), lambda *_: draft, 16)
     return tune(DecodeSettings("sd", **settings), costs, 1.0, guarded=True)
 
 
@@ -61,7 +62,18 @@ def test_drafting_stops_on_a_text_where_it_loses_and_is_tried_on_the_next(verifi
         drafted = [each for each in answer.rounds if each.draft]
         assert drafted and sum(3.5 - each.accepted - 1 for each in drafted[:-1]) <= 2 * ALLOWANCE
         assert answer.rounds[: len(drafted)] == drafted
-    assert not guarded(verifier, speculators["eagle3"], cost=3.5, batch_size=2)[-1].rounds[-1].draft
+
+
+@pytest.mark.parametrize("mode", ["sd", "ssd"])
+def test_a_request_that_joins_during_a_pause_gets_its_drafts_afterwards(verifier, speculators, mode):
+    speculator, settings = speculators["eagle3"], DecodeSettings(mode, 2, batch_size=2)
+    batch = [Request([2, 7, 3], 20), Request([2, 8, 3], 30), Request([2, 9, 3], 40)]
+    verifier.configure(settings, speculator.drafter.taps)
+    drafts = tiny.Ahead(speculator) if mode == "ssd" else speculator
+    *_, late = finished(decode(batch, settings, verifier, PayoffGuard(drafts, RoundCosts([3.5] * 3, 0, 0))))
+    waited = next(number for number, each in enumerate(late.rounds) if each.draft)
+    (fresh,) = tiny.run(verifier, speculator, [Request(batch[2].prompt + late.tokens[:waited], 4)], settings)
+    assert waited > 0 and late.rounds[waited].draft == fresh.rounds[0].draft
 
 
 def test_drafting_goes_on_while_it_pays(verifier, speculators):

@@ -55,6 +55,9 @@ def test_a_run_of_release_0_3_goes_on_under_its_own_defaults(source, prompts, tm
     del stamped["train.test_prompts"]
     (tmp_path / "train/settings.json").write_text(json.dumps(stamped))
     config = tiny.config(source, tmp_path, prompts, steps=2)
+    for _ in range(2):  # stopped, and resumed
+        (tmp_path / "train/summary.json").unlink()
+        stages.train(config)
     config.eval.modes, config.eval.limit = ["ar"], 1
     assert not stages.run(config).results["settings"]["held_out"]  # it has trained on all but its validation prompts
 

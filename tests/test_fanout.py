@@ -7,7 +7,7 @@ import pytest
 import torch
 from tiny import PROFILE
 
-from foredraft.inference.calibration import Costs
+from foredraft.inference.calibration import Costs, Curves
 from foredraft.inference.fanout import Guesses
 from foredraft.inference.messages import Draft
 from foredraft.inference.mixture import Candidate
@@ -64,7 +64,9 @@ def test_geometric_follows_saguaros_series_and_uniform_is_even():
 
 
 def costs(draft, acceptance=0.6):
-    return Costs(replace(PROFILE, acceptance=acceptance), lambda _, rows: 1 + 0.01 * rows, lambda *_: draft, wave=16)
+    return Costs(
+        Curves.of(replace(PROFILE, acceptance=acceptance)), lambda _, rows: 1 + 0.01 * rows, lambda *_: draft, wave=16
+    )
 
 
 def test_k_grows_with_acceptance_and_shrinks_with_drafting_time():

@@ -138,6 +138,15 @@ def test_the_data_stage_leaves_the_states_that_training_reads(source, verifier, 
     assert not (corpus.folder / "states").exists()
 
 
+def test_stored_states_that_are_damaged_or_gone_are_computed(source, verifier, prompts, tmp_path):
+    corpus = Corpus.open(stages.data(tiny.config(source, tmp_path, prompts)))
+    text, opened = (corpus[0].prompt + corpus[0].answer)[:-1], make(verifier, answers=corpus.folder)
+    (path,) = (corpus.folder / "states").iterdir()
+    path.write_bytes(path.read_bytes()[:-9])
+    found = opened([text]) + make(verifier, answers=corpus.folder)([text])
+    torch.testing.assert_close(found, [verifier.features(text)] * 2, **EXACT)
+
+
 def test_the_stored_states_keep_to_their_room(source, prompts, tmp_path):
     config = tiny.config(source, tmp_path, prompts)
     config.data.states_gb, config.data.batch_size = 6e-5, 10

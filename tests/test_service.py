@@ -130,7 +130,7 @@ def test_verifiers_with_settings_of_their_own_share_a_service(source, verifier, 
     """With fixed budgets each gets the rounds of the engine's speculator, whatever the others do."""
     service, random = serve(kind, shrink=shrink, batch=4), Random(kind)
     service.scheduler.guessing.drafter.profile = speculators[kind].drafter.profile
-    kinds = [replace(random_settings(random), mode="ssd", service_timeout=60) for _ in range(3)]
+    kinds = [replace(random_settings(random), mode="ssd", service_timeout=60, leaf_cutoffs=None) for _ in range(3)]
     jobs = [
         (recordings(verifier, speculators[kind].drafter, tiny.requests(3, seed), settings), settings)
         for seed, settings in enumerate(kinds * 2)
@@ -155,6 +155,15 @@ def test_an_engine_alone_gets_the_rounds_of_its_own_speculator(source, verifier,
         assert not engine.speculator_lost
     expected = tiny.run(verifier, speculators["eagle3"], batch, settings)
     assert [(a.tokens, a.rounds) for a in answers] == [(a.tokens, a.rounds) for a in expected]
+
+
+def test_the_defaults_reach_a_service_at_first_contact(source, verifier, checkpoints, serve, caplog):
+    settings, batch = DecodeSettings(dtype="float32", service=serve().address, service_timeout=60), tiny.requests(3)
+    with Engine(checkpoints["eagle3"], settings, TargetSettings(compile=False)) as engine:
+        answers = finished(engine.run(batch))
+        assert not engine.speculator_lost and "Going on without" not in caplog.text
+    assert any(each.draft for answer in answers for each in answer.rounds)
+    assert [a.tokens for a in answers] == [a.tokens for a in tiny.run(verifier, None, batch, DecodeSettings("ar"))]
 
 
 class Desk:

@@ -102,7 +102,8 @@ class Features:
 
     def _find(self, name: str, text: list[int]) -> States | None:
         if text in self.stored:
-            return self.stored[text]
+            with suppress(ForedraftError):  # the run that they belong to may have finished, and deleted them
+                return self.stored[text]
         states = self.memory.texts.get(name, {})
         if states.keys() >= {self.last, *self.taps}:
             return states
