@@ -43,14 +43,6 @@ class ProductAttention(CachedAttention):
         return scores.softmax(-1).to(q.dtype) @ values
 
 
-class SummedAttention(CachedAttention):
-    """The same as two sums, for a compiler to fuse. That suits many requests of one row, on a CPU in float32."""
-
-    def mix(self, q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-        scores = (q[..., None, :] * keys[:, :, None]).sum(-1) * q.shape[-1] ** -0.5 + bias
-        return (scores.softmax(-1)[..., None] * values[:, :, None]).sum(-2)
-
-
 class CacheContext:
     """New rows behind each request's `lengths` settled slots.
 

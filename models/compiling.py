@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
-from foredraft.models.attention import CachedAttention, ProductAttention, SummedAttention
+from foredraft.models.attention import CachedAttention, ProductAttention
 from foredraft.models.errors import first_line
 from foredraft.models.hardware import cpu_info, describe
 from foredraft.models.layers import Block
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 SOURCES = ("attention", "compiling", "layers", "split_attention")
 FEW_ROWS = {"cpu": 32, "cuda": 96}
-LARGEST_SUMMED_GROUP = 4  # of heads that share keys; for more, products are quicker than sums
 
 
 class Variant(NamedTuple):
@@ -61,12 +60,10 @@ class CompiledBlock(nn.Module):
 class StagedBlock(nn.Module):
     """A compiled program cannot call FBGEMM's products, so the work between them is compiled in stages."""
 
-    def __init__(self, block: Any, norm: Any, activation: Any, few: Any, many: Any, wide: Any = None) -> None:
-        """The last three attend: for few rows, for many, and for many requests of one row."""
+    def __init__(self, block: Any, norm: Any, activation: Any, few: Any, many: Any) -> None:
         super().__init__()
         self.block, self.window = block, block.window
-        self.norm, self.activation = norm.run, activation.run
-        self.few, self.many, self.wide = few.run, many.run, (wide or many).run
+        self.norm, self.activation, self.few, self.many = norm.run, activation.run, few.run, many.run
         self.products = [linear.forward for linear in (block.qkv, block.out, block.mlp.gate_up, block.mlp.down)]
         self.gains = [[*_weights(part).values()] for part in (block.attention_norm, _Attend(block), block.mlp_norm)]
 
@@ -75,8 +72,7 @@ class StagedBlock(nn.Module):
     ) -> Tensor:
         qkv, out, gate_up, down = self.products
         attention_gain, head_gains, mlp_gain = self.gains
-        requests, rows = attention.slots.shape
-        attend = self.few if requests * rows <= FEW_ROWS["cpu"] else self.many if rows > 1 else self.wide
+        attend = self.few if attention.slots.numel() <= FEW_ROWS["cpu"] else self.many
         x = x.contiguous()
         normed = self.norm([*attention_gain, x])[0] if attention_gain else x
         if beside is not None:
@@ -124,12 +120,11 @@ def compile_block(block: Any, rotary: int) -> nn.Module:
         rows(group, span)._replace(dynamic=(0, 1, 3)),
     ]
     if any(isinstance(module, HalfLinear) for module in block.modules()):
-        summed = [Variant(SummedAttention, True)] if group <= LARGEST_SUMMED_GROUP else []
         qkv, gate_up = rows(block.qkv.out_features), rows(block.mlp.gate_up.out_features)
         programs = [
             _program(block.mlp_norm, like, [rows(sizes.hidden)], Variant(None, False), sizes.eps),
             _program(block.mlp.activation, like, [gate_up], Variant(None, True), None),
-            *(_program(_Attend(block), like, [qkv, *context], each, sizes) for each in (*_variants(block), *summed)),
+            *(_program(_Attend(block), like, [qkv, *context], each, sizes) for each in _variants(block)),
         ]
         return StagedBlock(block, *programs) if all(programs) else block
     beside = block.qkv.in_features - sizes.hidden

@@ -96,11 +96,6 @@ def test_a_layer_compiled_in_stages_equals_transformers(tmp_path, monkeypatch):
         with torch.no_grad():
             expected = model.model(torch.tensor([text])).last_hidden_state[0]
         torch.testing.assert_close(verifier.features(text)[0], expected, atol=1e-4, rtol=1e-4)
-    batch = [replace(request, max_new_tokens=4) for request in tiny.requests(40)]  # many requests of one row
-    plain, ar = tiny.verifier_for(source), DecodeSettings("ar", batch_size=40)
-    assert [a.tokens for a in tiny.run(verifier, None, batch, ar)] == [
-        a.tokens for a in tiny.run(plain, None, batch, ar)
-    ]
 
     def rounds(compile):
         torch.manual_seed(0)
