@@ -149,7 +149,7 @@ def test_a_conversation_is_on_one_side_of_the_split(source, tmp_path):
         training, validation, test = ({tuple(prompt[: prompt.index(1)]) for prompt in side} for side in sides)
         assert validation and not training & validation and len(sides[1]) <= size
         assert not test & (training | validation) and (size > 1) <= len(sides[2]) <= size // 2
-        assert len(sides[0]) + len(sides[1]) == 150
+        assert sum(map(len, sides)) == 150
 
 
 def test_one_conversation_is_too_few(source, tmp_path):
