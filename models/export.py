@@ -33,17 +33,14 @@ def export_drafter(checkpoint: Checkpoint, format: str | None, out: Path, k: int
         or checkpoint.recipe.get("objective", {}).get("k", 5)
     )
     k = min(k, DEEPEST.get(format, k), layout.deepest(checkpoint.settings) or k)
-    made: dict[str, Any] = {"checkpoint": checkpoint.digest, "format": format}
-    if (done := has_files(out)) and not _holds(out, made):
-        raise ForedraftError(f"{out} holds files other than this export: change out")
+    check_free(out, checkpoint, format)
     drafter = checkpoint.read(dtype=None)
     command, logits = serve_command(drafter, format, out.resolve(), k), _probe(drafter)
-    config = layout.config(drafter, format, k) | {"foredraft": made | {"target": describe_target(checkpoint.target)}}
-    if done:
+    made = {"checkpoint": checkpoint.digest, "format": format, "target": describe_target(checkpoint.target)}
+    config = layout.config(drafter, format, k) | {"foredraft": made}
+    if _up_to_date(out, config, command):
         del drafter
         _compare(out, checkpoint, logits)
-        if format == "speculators":  # its K stands in the config, not in the command
-            write_json(out / "config.json", config)
         return command
     with atomic(out) as partial:
         write_json(partial / "config.json", config)
@@ -55,9 +52,28 @@ def export_drafter(checkpoint: Checkpoint, format: str | None, out: Path, k: int
     return command
 
 
-def _holds(out: Path, made: dict[str, Any]) -> bool:
-    config = read_json(out / "config.json") if (out / "config.json").exists() else None
-    return isinstance(config, dict) and made.items() <= config.get("foredraft", {}).items()
+def check_free(out: Path, checkpoint: Checkpoint | None, format: str | None) -> None:
+    """Refuse `out` unless it is empty, or holds this checkpoint's export in this format. None: no drafter exists yet."""
+    if out.is_file():
+        raise ForedraftError(f"{out} is a file, not a folder: change out")
+    if not has_files(out):
+        return
+    made = _stored_config(out).get("foredraft")
+    held = (made.get("checkpoint"), made.get("format")) if isinstance(made, dict) else None
+    if checkpoint is None or held != (checkpoint.digest, format or DEFAULT_FORMAT):
+        raise ForedraftError(f"{out} holds files other than this export: change out")
+
+
+def _stored_config(out: Path) -> dict[str, Any]:
+    config = read_json(out / "config.json") if (out / "config.json").is_file() else None
+    return config if isinstance(config, dict) else {}
+
+
+def _up_to_date(out: Path, config: dict[str, Any], command: str) -> bool:
+    """An earlier export is written again if the target or the export has moved, or K has changed."""
+    card = out / "README.md"
+    whole = card.is_file() and (out / "model.safetensors").is_file()
+    return whole and _stored_config(out) == json.loads(json.dumps(config)) and command in card.read_text("utf-8")
 
 
 def _save(tensors: dict[str, Tensor], checkpoint: Checkpoint, path: Path) -> None:

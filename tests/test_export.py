@@ -23,7 +23,7 @@ from foredraft.inference.speculator import Speculator
 from foredraft.models.checkpoint import Checkpoint, save_drafter
 from foredraft.models.drafter import drafter_class, drafter_settings
 from foredraft.models.errors import ForedraftError
-from foredraft.models.export import export_drafter
+from foredraft.models.export import check_free, export_drafter
 from foredraft.models.layouts import LAYOUTS
 from foredraft.models.runtimes import adapt, check_exportable, design
 from foredraft.train.objectives import ssd
@@ -214,6 +214,28 @@ def test_an_export_overwrites_nothing(source, tmp_path):
             export_drafter(checkpoint, format, folder)
     with pytest.raises(ForedraftError, match="made for another target"):
         Checkpoint(str(out), tiny.make_target(tmp_path / "other", seed=1).name)
+
+
+def test_a_folder_is_free_if_it_is_empty_or_holds_this_export(source, tmp_path):
+    checkpoint, other, out = saved(source, tmp_path), saved(source, tmp_path / "other"), tmp_path / "export"
+    check_free(out, None, None)
+    export_drafter(checkpoint, "vllm", out)
+    check_free(out, checkpoint, None)
+    for drafter, format in [(None, "vllm"), (other, "vllm"), (checkpoint, "sglang")]:
+        with pytest.raises(ForedraftError, match="holds files other than this export"):
+            check_free(out, drafter, format)
+
+
+@pytest.mark.parametrize("format", ["vllm", "speculators"])
+def test_a_repeated_export_names_the_target_where_it_is_now(tmp_path, format):
+    checkpoint, out = saved(tiny.make_target(tmp_path / "before"), tmp_path), tmp_path / "export"
+    export_drafter(checkpoint, format, out)
+    moved = str((tmp_path / "before").rename(tmp_path / "after"))
+    command = export_drafter(Checkpoint(str(checkpoint.folder), moved), format, out)
+    for text in (out / "config.json").read_text(), (out / "README.md").read_text():
+        assert moved in text and str(tmp_path / "before") not in text
+    assert command in (out / "README.md").read_text()
+    assert Checkpoint(str(out)).target.name == moved
 
 
 @pytest.mark.parametrize("wrong", [{"norm_output": False}, {"rope_parameters": LLAMA3}], ids=str)

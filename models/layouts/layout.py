@@ -46,8 +46,12 @@ class Layout:
         """Views of the drafter's weights, by the layout's names. Export writes them, and import fills them."""
         raise NotImplementedError
 
+    def expected(self, drafter: Any, found: Found) -> dict[str, Tensor]:
+        """Those of the views that the file must hold, under the names that it gives them."""
+        return self.tensors(drafter, found.format)
+
     def fill(self, drafter: Any, found: Found, weights: Weights) -> None:
-        weights.fill(self.tensors(drafter, found.format))
+        weights.fill(self.expected(drafter, found))
 
     def extras(self, drafter: Any, format: str, origin: Weights) -> dict[str, Tensor]:
         """What else the runtime wants in the file. `origin` is where the drafter was read from."""
