@@ -11,7 +11,7 @@ import torch
 from foredraft.inference.drafting import DraftRunner
 from foredraft.inference.loading import load_drafter, load_verifier
 from foredraft.inference.loop import Speculates, decode, finished, room
-from foredraft.inference.messages import Answer, Prompt, Request, Span, request_seed
+from foredraft.inference.messages import Answer, Penalties, Prompt, Request, Span, request_seed
 from foredraft.inference.payoff import PayoffGuard
 from foredraft.inference.placement import Placement
 from foredraft.inference.profile import fit_profile
@@ -64,7 +64,8 @@ def open_models(
 
 def make_request(source: Source, prompt: list[int], max_new_tokens: int, seed: int, origin: str) -> Request:
     check_fits(source, prompt, origin)
-    return Request(prompt, min(max_new_tokens, source.context - len(prompt)), source.stop_tokens, seed)
+    limit = min(max_new_tokens, source.context - len(prompt))
+    return Request(prompt, limit, source.stop_tokens, seed, Penalties(**source.penalties))
 
 
 def numbered_requests(source: Source, prompts: Sequence[Prompt], max_new_tokens: int, seed: int) -> list[Request]:
@@ -195,7 +196,10 @@ class Engine:
         self.verifier.cache.reserve(rows, slots)
         if speculator:
             speculator.begin(settings, rows, slots, fast_from)
-        short = [Request(each.prompt[:32], min(each.max_new_tokens, 24)) for each in requests[:rows]]
+        short = [
+            Request(each.prompt[:32], min(each.max_new_tokens, 24), penalties=each.penalties)
+            for each in requests[:rows]
+        ]
         finished(self.run(short, plan))
         if self._service:
             self._service.lost = 0  # it, too, may have been slow in its first rounds

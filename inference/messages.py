@@ -17,12 +17,24 @@ class Prompt(NamedTuple):
     category: str | None = None
 
 
+class Penalties(NamedTuple):
+    """Under their names in a generation config. The defaults change nothing."""
+
+    repetition_penalty: float = 1.0  # divides a positive logit of a token in prompt or answer, and multiplies another
+    presence_penalty: float = 0.0  # is taken from the logit of a token in the answer,
+    frequency_penalty: float = 0.0  # and this once for each time that it occurs there
+
+
+NO_PENALTIES = Penalties()
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
     max_new_tokens: int
     stop_tokens: frozenset[int] = frozenset()
     seed: int = 0  # below 2**31
+    penalties: Penalties = NO_PENALTIES
 
 
 def request_seed(*parts: object) -> int:

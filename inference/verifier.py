@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from foredraft.inference.cache import Cache
-from foredraft.inference.messages import NO_DRAFT, Answer, Draft, Request, Verdict, lineages, padded
+from foredraft.inference.messages import NO_DRAFT, NO_PENALTIES, Answer, Draft, Request, Verdict, lineages, padded
+from foredraft.inference.penalties import penalize
 from foredraft.inference.sampling import accept, argmax, choose
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.hardware import send
@@ -23,6 +24,7 @@ class Verifier:
         self.target = target
         self.cache = Cache(target.stack)
         self.device = self.cache.device
+        self.penalized = False
         self.configure(DecodeSettings())
 
     def configure(self, settings: DecodeSettings, taps: tuple[int, ...] = (), vocabulary: Tensor | None = None) -> None:
@@ -33,6 +35,7 @@ class Verifier:
 
     def begin(self, requests: Sequence[Request], rows: int, slots: int) -> None:
         self.cache.reserve(rows, slots)
+        self.penalized = any(request.penalties != NO_PENALTIES for request in requests)
         # What all prompts start with, a system prompt as a rule, is read once for all the rows of a batch.
         columns = zip(*(request.prompt[:-1] for request in requests), strict=False) if rows > 1 else ()
         shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
@@ -89,6 +92,8 @@ class Verifier:
         return verdicts
 
     def _choose(self, logits: Tensor, answers: list[Answer], drafts: list[Draft], sight: Tensor) -> list[list[int]]:
+        if self.penalized:
+            logits = penalize(logits, answers, drafts, sight)
         if self.settings.temperature == 0:
             return argmax(logits).tolist()
         seeds, ends = send([[a.request.seed, a.length] for a in answers], self.device).unbind(1)

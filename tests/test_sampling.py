@@ -9,7 +9,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from foredraft.inference import noise, paths, sampling, verifier
-from foredraft.inference.messages import Draft, Request
+from foredraft.inference.messages import NO_PENALTIES, Draft, Penalties, Request
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.drafter import Mixture
 
@@ -53,14 +53,19 @@ def test_a_sampled_proposal_is_accepted_as_often_as_can_be():
     assert (chosen == proposed).float().mean() == pytest.approx(float(torch.minimum(P, q).sum()), abs=0.02)
 
 
-def three_tokens(source, verifier, speculator, settings, count=3000, prompt=(2, 9, 11, 3)):
+def three_tokens(source, verifier, speculator, settings, count=3000, prompt=(2, 9, 11, 3), penalties=NO_PENALTIES):
     """The surprise at the second and third token of many answers, and at the fourth, which ssd drafts ahead."""
     prompt, model = list(prompt), tiny.reference(source)
-    answers = tiny.run(verifier, speculator, [Request(prompt, 4, seed=seed) for seed in range(count)], settings)
+    batch = [Request(prompt, 4, seed=seed, penalties=penalties) for seed in range(count)]
+    answers = tiny.run(verifier, speculator, batch, settings)
     tokens = torch.tensor([answer.tokens for answer in answers], device=tiny.DEVICE)
     texts = torch.cat([tokens.new_tensor(prompt).expand(count, -1), tokens[:, :-1]], dim=1)
     with torch.no_grad():
-        logits = model(texts).logits[:, len(prompt) :].flatten(0, 1) / settings.temperature
+        logits = model(texts).logits[:, len(prompt) :].flatten(0, 1)
+    if penalties != NO_PENALTIES:
+        before = [answer.tokens[:length] for answer in answers for length in (1, 2, 3)]
+        logits = torch.stack([tiny.penalized(row, batch[0], own) for row, own in zip(logits, before, strict=True)])
+    logits = logits / settings.temperature
     if settings.top_k:
         logits = TopPLogitsWarper(settings.top_p)(None, TopKLogitsWarper(settings.top_k)(None, logits))
     # Each token is counted by its rank under the target, given what really came before it.
@@ -88,6 +93,14 @@ def test_answers_follow_the_target(source, verifier, speculators, changes):
         three_tokens(source, verifier, speculators["eagle3"], DecodeSettings(k=2, budget=4, batch_size=1000, **changes))
         < 4
     )
+
+
+def test_rejection_sampling_keeps_the_penalized_distribution(source, verifier, speculators, monkeypatch):
+    settings = DecodeSettings("ssd", 2, budget=2, batch_size=1000, temperature=0.6, sampler="rejection")
+    arguments = source, verifier, speculators["eagle3"], settings, 1000
+    assert three_tokens(*arguments, penalties=Penalties(1.5, 1.0, 1.0)) < 4
+    monkeypatch.setattr("foredraft.inference.verifier.penalize", lambda logits, *_: logits)
+    assert three_tokens(*arguments, penalties=Penalties(1.5, 1.0, 1.0)) > 8
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -1,6 +1,7 @@
 """Tiny random targets, and helpers to run them."""
 
 import json
+from collections import Counter
 from random import Random
 
 import torch
@@ -104,6 +105,17 @@ def generated(model, request):
     limits = {"max_new_tokens": request.max_new_tokens, "eos_token_id": list(request.stop_tokens) or None}
     output = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, pad_token_id=0, **limits)
     return output[0, len(request.prompt) :].tolist()
+
+
+def penalized(logits, request, answer):
+    """One position's logits after the request's penalties, by their definition."""
+    repetition, presence, frequency = request.penalties
+    values = logits.tolist()
+    for token in {*request.prompt, *answer}:
+        values[token] = values[token] / repetition if values[token] > 0 else values[token] * repetition
+    for token, count in Counter(answer).items():
+        values[token] -= presence + frequency * count
+    return torch.tensor(values, device=logits.device)
 
 
 class Ahead:
