@@ -82,10 +82,13 @@ class Corpus:
         return open_tensors(shard_path(self.folder, shard), "np")
 
     def _index(self, shard: int) -> np.ndarray:
-        with self._open(shard) as file:
-            index, counts = file.get_tensor("index"), json.loads(file.metadata()["counts"])
-            names = file.keys()
-            conversations = file.get_tensor("conversations") if "conversations" in names else index[:, 2]
+        try:
+            with self._open(shard) as file:
+                index, counts = file.get_tensor("index"), json.loads(file.metadata()["counts"])
+                names = file.keys()
+                conversations = file.get_tensor("conversations") if "conversations" in names else index[:, 2]
+        except ForedraftError as error:
+            raise ForedraftError(f"{error}. Delete it: foredraft data then answers that shard again") from error
         self.dropped.update(counts["dropped"])
         self.cut.update(counts["cut"])
         lengths = index[:, 0] + index[:, 1]

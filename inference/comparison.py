@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
@@ -19,7 +18,7 @@ from foredraft.inference.replay import BATCH_SIZE, Clairvoyant, Recording, repla
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError, require
-from foredraft.models.files import flatten, read_json, write_json
+from foredraft.models.files import read_json, write_json
 from foredraft.models.hardware import choose_dtype, pick_device
 from foredraft.models.settings import TargetSettings
 
@@ -31,12 +30,12 @@ WAYS: dict[str, dict[str, Any]] = {
     "forced": {"mode": "ssd", "fanout": "uniform", "budget": 1},
 }
 RELEASE = version("foredraft")  # another may draft or guess differently
-SEEDS = ("seed", "train.seed", "config.", "versions.")  # the keys of a recipe in which runs of one arm may differ
 
 
 @dataclass
 class CompareSettings:
     runs: list[str] = field(default_factory=list)  # drafters, or folders with runs in them; empty looks in `out`
+    targets: list[str] = field(default_factory=list)  # empty: those that the drafters were made for, and target.name
     baseline: str | None = None  # the arm that the others are divided by; null is the first
     k: list[int] = field(default_factory=list)  # empty keeps the value under `decode`
     temperature: list[float] = field(default_factory=list)
@@ -44,7 +43,7 @@ class CompareSettings:
 
 @dataclass
 class Comparison:
-    """Each replay is stored in `out` under all that it depends on, so only what is new is measured."""
+    """On one target. Each replay is stored in `out` under all that it depends on, so only what is new is measured."""
 
     arms: dict[str, list[Checkpoint]]
     prompts: list[Prompt]
@@ -70,7 +69,7 @@ class Comparison:
         self._asked = _digest(self.source.identity(), [prompt.tokens for prompt in self.prompts])
         self._recorded: tuple[Any, list[Recording]] = None, []
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> list[dict[str, Any]]:
         """What `contrast` takes: for each point and arm, each run's counts by prompt."""
         runs = [run for arm in self.arms.values() for run in arm]
         with progress("compare", len(runs) * len(self.points) * len(WAYS), "replay") as bar:
@@ -78,27 +77,27 @@ class Comparison:
                 wanted = [(point, way) for point in self.points if point.temperature == temperature for way in WAYS]
                 for _ in self.measure(run, wanted):
                     bar.update()
-        return {
-            "arms": {name: [_training(run) for run in arm] for name, arm in self.arms.items()},
-            "points": [
-                {
-                    "k": point.k,
-                    "temperature": point.temperature,
-                    "loops": [metrics.loops(answer) for answer in read_json(self._answers(point))],
-                    "counts": {
-                        name: [{way: read_json(self._counts(run, point, way)) for way in WAYS} for run in arm]
-                        for name, arm in self.arms.items()
-                    },
-                }
-                for point in self.points
-            ],
-        }
+        return [
+            {
+                "target": self.source.name,
+                "k": point.k,
+                "temperature": point.temperature,
+                "loops": [metrics.loops(answer) for answer in read_json(self._answers(point))],
+                "runs": {name: [_training(run) for run in arm] for name, arm in self.arms.items()},
+                "counts": {
+                    name: [{way: read_json(self._counts(run, point, way)) for way in WAYS} for run in arm]
+                    for name, arm in self.arms.items()
+                },
+            }
+            for point in self.points
+        ]
 
     def measure(self, run: Checkpoint, wanted: list[tuple[DecodeSettings, str]]) -> Iterator[None]:
         engine = None
         for point, way in wanted:
             if not (path := self._counts(run, point, way)).exists():
-                engine = engine or Engine(run.weights.name, replace(point, mode="sd"), self.target)
+                target = replace(self.target, name=self.source.name)
+                engine = engine or Engine(run.weights.name, replace(point, mode="sd"), target)
                 engine.inline.drafter.profile = engine.profile
                 speculator = Clairvoyant(engine.inline.drafter) if way == "forced" else engine.inline
                 answers = replay(self.recordings(engine, run, point), speculator, replace(point, **WAYS[way]))
@@ -152,39 +151,6 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
-def find_arms(names: list[str], target: TargetSettings) -> dict[str, list[Checkpoint]]:
-    """Runs that differ only in their seed are one arm, which is named after its folder."""
-    runs = {}
-    for name in names:
-        folder = Path(name).expanduser()
-        found = sorted(path.parent for path in folder.glob("**/drafter/config.json"))
-        if not found and folder.is_dir() and not (folder / "config.json").exists():
-            raise ForedraftError(f"{name} holds no trained drafter: name the runs in compare.runs")
-        for path in found or [folder]:
-            runs[(path.parent if found else path).resolve()] = run = Checkpoint(str(path), target.name, "compare.runs")
-            run.target.template |= target.template
-            if run.target.identity() != (first := next(iter(runs.values()))).target.identity():
-                raise ForedraftError(f"{run.label} and {first.label} have different targets or template arguments")
-    recipes = {
-        path: {key: value for key, value in flatten(run.recipe).items() if not key.startswith(SEEDS)}
-        for path, run in runs.items()
-    }
-    by_digest = {run.digest: recipes[path] for path, run in runs.items()}
-    alike: dict[str, list[Path]] = {}
-    for path, recipe in recipes.items():
-        if start := by_digest.get(recipe.get("init (weights)", "")):  # each seed may start from a run of its own
-            recipe = recipe | {"init (weights)": start}
-        alike.setdefault(json.dumps(recipe or str(path), sort_keys=True), []).append(path)
-    root = Path(os.path.commonpath([path.parent for path in runs]))
-    arms = {}
-    for paths in alike.values():
-        place = paths[0]  # the highest folder that holds this arm and no other
-        while place.parent != root and all(path in paths for path in runs if path.is_relative_to(place.parent)):
-            place = place.parent
-        arms[str(place.relative_to(root))] = [runs[path] for path in paths]
-    return arms
-
-
 def _count(answers: list[Answer]) -> dict[str, Any]:
     rounds = [answer.rounds for answer in answers]
     return {
@@ -197,10 +163,12 @@ def _count(answers: list[Answer]) -> dict[str, Any]:
 
 
 def _training(run: Checkpoint) -> dict[str, Any]:
-    """What the run's own folder says of its cost and, if it has been evaluated there, of its speed."""
+    """What the run's own folder says of its cost and, if it was evaluated there on this target, of its speed."""
     summary, results = (run.folder.parent / name for name in ("train/summary.json", "results.json"))
     trained = read_json(summary) if summary.exists() else {}
     evaluated = read_json(results) if results.exists() else {}
-    modes = evaluated["modes"] if evaluated.get("settings", {}).get("drafter") == run.digest else {}
+    settings = evaluated.get("settings", {})
+    same = settings.get("drafter") == run.digest and settings["target"].items() <= run.target.identity().items()
+    modes = evaluated["modes"] if same else {}
     figures = {f"{mode}_speed": modes[mode]["tokens_per_second"] for mode in ("sd", "ssd") if mode in modes}
     return figures | {key: trained[key] for key in ("step", "seconds", "feed_seconds") if key in trained}

@@ -15,6 +15,7 @@ from foredraft.inference.table import Table, make_table, plain, printable
 Row = dict[str, Any]
 
 COLUMNS = table.COLUMNS | {
+    "target": ("target", None),
     "temperature": ("T", "{:g}"),
     "arm": ("arm", None),
     "seeds": ("seeds", "{}"),
@@ -26,7 +27,7 @@ COLUMNS = table.COLUMNS | {
     "sd_ratio": ("sd / baseline", "{:.3f}"),
     "ssd_ratio": ("ssd / baseline", "{:.3f}"),
     "staleness": ("lost to staleness", "{:.1%}"),
-    "geometric_hit_rate": ("if geometric", "{:.3f}"),
+    "geometric_hit_rate": ("hit rate (geometric fan-out)", "{:.3f}"),
     "hit_rate": ("hit rate", "{:.3f}"),
     "sd_speed": ("sd, tokens/s", "{:.1f}"),
     "ssd_speed": ("ssd, tokens/s", "{:.1f}"),
@@ -34,19 +35,21 @@ COLUMNS = table.COLUMNS | {
 FIGURES = ("sd", "ssd", "sd_ratio", "ssd_ratio", "staleness", "hit_rate", "geometric_hit_rate")
 
 
-def contrast(measured: dict[str, Any], baseline: str | None) -> dict[str, Any]:
-    """From `Comparison.run`, what `comparison.json` holds."""
-    baseline = baseline or next(iter(measured["arms"]))
-    found: dict[str, Any] = {"baseline": baseline, "rows": [], "without_loops": [], "looping": {}}
-    for point in measured["points"]:
-        loops, labels = np.array(point["loops"]), {key: point[key] for key in ("temperature", "k")}
-        found["prompts"], found["looping"][f"{point['temperature']:g}"] = len(loops), float(loops.mean())
+def contrast(points: list[Row], baseline: str | None) -> dict[str, Any]:
+    """From `Comparison.run` on each target, what `comparison.json` holds."""
+    baseline = baseline or next(iter(points[0]["counts"]))
+    found: dict[str, Any] = {"baseline": baseline, "rows": [], "without_loops": []}
+    looping: dict[str, list[bool]] = {}
+    for point in points:
+        loops, labels = np.array(point["loops"]), {key: point[key] for key in ("target", "temperature", "k")}
+        looping.setdefault(f"{point['temperature']:g}", []).extend(point["loops"])
         for name, kept in ("rows", np.arange(len(loops))), ("without_loops", np.flatnonzero(~loops)):
             found[name] += [labels | row for row in _rows(point["counts"], kept, baseline)]
-        for row, (arm, runs) in zip(found["rows"][-len(point["counts"]) :], measured["arms"].items(), strict=True):
+        for row, (arm, runs) in zip(found["rows"][-len(point["counts"]) :], point["runs"].items(), strict=True):
             row |= {key: float(np.mean([run[key] for run in runs])) for key in runs[0] if all(key in r for r in runs)}
             row["acceptance_by_depth"] = _by_depth(point["counts"][arm])
-    return found
+    found["looping"] = {temperature: float(np.mean(loops)) for temperature, loops in looping.items()}
+    return found | {"prompts": len(points[0]["loops"])}
 
 
 def _rows(arms: dict[str, list[Row]], prompts: np.ndarray, baseline: str) -> list[Row]:
@@ -101,15 +104,20 @@ def format_comparison(found: dict[str, Any]) -> str:
 def render_comparison(found: dict[str, Any]) -> str:
     points: dict[str, list[Row]] = {}
     for row in found["rows"]:
-        points.setdefault(f"K={row['k']}, temperature {row['temperature']:g}", []).append(row)
+        target = f"{printable(row['target'])}, " if len(_targets(found)) > 1 else ""
+        points.setdefault(f"{target}K={row['k']}, temperature {row['temperature']:g}", []).append(row)
     plots = {title: svg(_draw, rows, (11.6, max(2.8, 0.8 + 0.26 * len(rows)))) for title, rows in points.items()}
     return render("comparison.html", results=found, summary=_summary(found), tables=_tables(found), plots=plots)
+
+
+def _targets(found: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(row["target"] for row in found["rows"]))
 
 
 def _summary(found: dict[str, Any]) -> str:
     looping = ", ".join(f"{share:.0%} at temperature {temperature}" for temperature, share in found["looping"].items())
     return printable(
-        f"{found['target']}, {found['prompts']} prompts, by replay at a budget of {found['budget']}. "
+        f"{' and '.join(_targets(found))}, {found['prompts']} prompts, by replay at a budget of {found['budget']}. "
         f"The baseline is {found['baseline']}. Answers that end in a loop: {looping}."
     )
 
@@ -119,7 +127,7 @@ def _tables(found: dict[str, Any]) -> dict[str, Table]:
         """An arm's own interval is mostly the spread of the prompts, which says nothing of how arms differ."""
         return [row | {"intervals": {k: v for k, v in row["intervals"].items() if "ratio" in k}} for row in rows]
 
-    labels = "temperature", "k", "arm"
+    labels = ["target", "temperature", "k", "arm"] if len(_targets(found)) > 1 else ["temperature", "k", "arm"]
     more = "seeds", "step", "seconds", "feed_seconds", *FIGURES, "sd_speed", "ssd_speed"
     made = {"rows": make_table("Tokens a round", paired(found["rows"]), *labels, *more, columns=COLUMNS)}
     if found["without_loops"] and any(found["looping"].values()):

@@ -29,6 +29,7 @@ from foredraft.models.errors import ForedraftError, require
 from foredraft.models.hardware import choose_dtype, local_ranks, running_on
 from foredraft.models.ranks import Ranks
 from foredraft.models.settings import TargetSettings
+from foredraft.models.speed import has_compiled_layers, has_layers_left_to_compile
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class _Part(NamedTuple):
     replayed: list[list[Answer]]  # for each point of the sweep
     setup_seconds: float
     speculator_lost: bool
+    compile_failed: bool
 
 
 @dataclass
@@ -60,6 +62,7 @@ class Evaluation:
     target: TargetSettings
     seed: int
     held_out: bool = False  # the prompts are from the user's training data
+    trained_on: int = 0  # how many of the prompts the drafter has seen
 
     def __post_init__(self) -> None:
         """Refuse what cannot work now, which under `run` is before training."""
@@ -77,6 +80,7 @@ class Evaluation:
 
     def run(self, checkpoint: str | None, out: Path, reuse: bool) -> dict[str, Any] | None:
         """Returns the results on the first rank, and None on the others."""
+        self.decode = replace(self.decode, batch_size=min(self.decode.batch_size, len(self.prompts)))
         ranks = Ranks(self.placement.verifier)
         if ranks.device.type != "cpu":
             torch.accelerator.empty_cache()  # what training left: this device may get another rank's speculator
@@ -96,7 +100,7 @@ class Evaluation:
             "drafter": opened and opened.digest,
             "target": source.identity(),
             "placement": {mode: self.placement.describe(mode) for mode in self.settings.modes},
-            "compile": self.target.compile,
+            "target.compile": self.target.compile,
             "seed": self.seed,
             "held_out": self.held_out,
             "dtype": choose_dtype(self.decode.dtype, self.placement.verifier),
@@ -104,10 +108,10 @@ class Evaluation:
             "eval": asdict(replace(self.settings, path=self.settings.path and str(self.settings.path))),
         }
         earlier = read_results(out) if reuse and ranks.first else None
-        same = earlier and earlier.get("settings", {}).items() >= identity.items() and not earlier["speculator_lost"]
-        if ranks.agree(bool(same)):
+        same = earlier and earlier.get("settings", {}).items() >= identity.items()
+        if ranks.agree(bool(earlier and same and not earlier["speculator_lost"] and not earlier["compile_failed"])):
             log.info("Reusing the finished %s", out / "results.json")
-            return earlier
+            return earlier and earlier | {"target": source.name}  # it may have moved
 
         start, works = perf_counter(), ranks.index in workers
         requests = numbered_requests(source, self.prompts, self.decode.max_new_tokens, self.seed)
@@ -126,7 +130,8 @@ class Evaluation:
                 lost = engine.speculator_lost
                 # Only loading shows how many devices the target takes.
                 identity["hardware"] = {mode: engine.placement.describe(mode) for mode in self.settings.modes}
-                part = _Part(answers, self._replay(engine, answers, arms), setup, lost)
+                identity["compile"] = has_compiled_layers(engine.verifier.target)
+                part = _Part(answers, self._replay(engine, answers, arms), setup, lost, self._compile_failed(engine))
             parts = [each for each in ranks.gather(part) if each]
             if not (engine and ranks.first):
                 return None
@@ -138,12 +143,20 @@ class Evaluation:
         results |= self._figures(answers, arms)
         results |= {"timeline": timeline(trace), "handoff": handoff(trace)}
         results["speculator_lost"] = any(part.speculator_lost for part in parts)
+        results["prompts_trained_on"] = self.trained_on
+        results["compile_failed"] = any(part.compile_failed for part in parts)
+        if isinstance(opened, Checkpoint) and opened.made_for and opened.target_changed:
+            results["trained_for"] = opened.made_for["name"]
         results |= projections | {"validation": opened.figures if isinstance(opened, Checkpoint) else {}}
         results["versions"] = {package: version(package) for package in ("foredraft", "torch", "transformers")}
         results["settings"] = identity
         main = {mode: answers[Arm(mode, self.decode.batch_size)] for mode in self.settings.modes}
         write_results(out, results, self.prompts, main, source.tokenizer)
         return results
+
+    def _compile_failed(self, engine: Engine) -> bool:
+        models = [engine.verifier.target, *([engine.inline.drafter] if "sd" in self.settings.modes else [])]
+        return self.target.compile and any(map(has_layers_left_to_compile, models))
 
     def _share(self, ranks: Ranks) -> tuple[list[int], DecodeSettings]:
         """The ranks that decode, and this one's settings. Each needs devices of its own, and a full batch."""

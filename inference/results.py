@@ -2,12 +2,11 @@
 
 import json
 import logging
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from foredraft.inference.messages import Answer, Prompt
-from foredraft.models.files import atomic, read_json, write_json
+from foredraft.models.files import atomic, read_json, set_aside, write_json
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +14,8 @@ FILES = ("results.json", "generations.jsonl", "report.html")
 
 
 def read_results(out: Path) -> dict[str, Any] | None:
-    return read_json(out / "results.json") if all((out / name).exists() for name in FILES) else None
+    found = read_json(out / "results.json") if all((out / name).exists() for name in FILES) else None
+    return found if isinstance(found, dict) else None
 
 
 def write_results(
@@ -23,7 +23,7 @@ def write_results(
 ) -> None:
     from foredraft.inference.report import render_report  # matplotlib takes a while to import
 
-    _set_aside(out)
+    set_aside(out, FILES)
     with atomic(out / "generations.jsonl") as partial, partial.open("w", encoding="utf-8") as file:
         for index, prompt in enumerate(prompts):
             for mode, found in answers.items():
@@ -34,12 +34,3 @@ def write_results(
     with atomic(out / "report.html") as partial:
         partial.write_text(render_report(results), encoding="utf-8")
     log.info("The report is %s", out / "report.html")
-
-
-def _set_aside(out: Path) -> None:
-    if earlier := [out / name for name in FILES if (out / name).exists()]:
-        folder = next(path for number in count(1) if not (path := out / "earlier" / str(number)).exists())
-        folder.mkdir(parents=True)
-        for path in earlier:
-            path.rename(folder / path.name)
-        log.info("Moved the earlier results to %s", folder)

@@ -88,8 +88,18 @@ def conditions(results: Results) -> str:
 
 def cautions(results: Results) -> list[str]:
     """What a reader must not miss."""
-    lost = "Warning: the speculator was lost during the run, so the ssd figures include rounds decoded without it."
-    return [lost] if results["speculator_lost"] else []
+    said = []
+    if results["speculator_lost"]:
+        said.append(
+            "Warning: the speculator was lost during the run, so the ssd figures include rounds decoded without it."
+        )
+    if results.get("compile_failed"):
+        said.append("Warning: compiling failed, so these speeds are those of uncompiled layers.")
+    if seen := results.get("prompts_trained_on"):
+        said.append(f"Warning: {seen} of these prompts are also in the training data, which flatters the drafter.")
+    if trained_for := results.get("trained_for"):
+        said.append(f"The drafter was trained for other weights, those of {printable(trained_for)}. init= adapts it.")
+    return said
 
 
 def remarks(results: Results) -> list[str]:

@@ -20,6 +20,7 @@ from foredraft.models.files import atomic, write_json
 from foredraft.models.language_model import LanguageModel, check_same_tokens
 from foredraft.models.layouts import LAYOUTS
 from foredraft.models.layouts.layout import Found, Layout
+from foredraft.models.lineage import describe_target, lineage, related, same_weights
 from foredraft.models.source import Source
 from foredraft.models.target import load_target
 from foredraft.models.weights import Weights
@@ -27,10 +28,6 @@ from foredraft.models.weights import Weights
 FORMAT_VERSION = 1
 # For keys that came after a checkpoint was written: the values that it was trained with, where defaults differ.
 UNSTATED = {"mtp": {"blank_first": False}}
-
-
-def describe_target(target: Source) -> dict[str, Any]:
-    return {key: getattr(target, key) for key in ("name", "fingerprint", "template")}
 
 
 def save_drafter(drafter: TrainableDrafter, folder: Path, recipe: dict[str, Any], figures: dict[str, Any]) -> None:
@@ -81,7 +78,8 @@ class Checkpoint:
         with self._understanding():
             made = self.config if own else self.config.get("foredraft", {})  # our exports name their target
             self.recipe: dict[str, Any] = made.get("recipe", {})
-            self.target = self._open_target(target, made.get("target"))
+            self.made_for: dict[str, Any] | None = made.get("target")
+            self.target = self._open_target(target)
             self.found = layout.read(weights, self.target)
             self.settings, self.kind = self.found.settings, drafter_class(self.found.settings.kind)
             self._check_sizes()
@@ -94,6 +92,17 @@ class Checkpoint:
     @cached_property
     def digest(self) -> str:
         return self.weights.digest(self.found.names)
+
+    @property
+    def target_changed(self) -> bool:
+        """Whether the user has named other weights than those that the drafter was made for."""
+        return self.made_for is not None and not same_weights(self.target, self.made_for)
+
+    def remember_target(self) -> None:
+        """Write down where the target is now, if it has moved."""
+        if self.made_for and self.made_for["name"] != self.target.name and not self.target_changed:
+            moved = self.made_for | {"name": self.target.name}
+            write_json(self.folder / "config.json", self.config | {"target": moved})
 
     def read(self, dtype: torch.dtype | None = torch.float32) -> TrainableDrafter:
         """The drafter on the CPU. With a `dtype` of None, matrices and vectors each keep the type that they have."""
@@ -115,18 +124,31 @@ class Checkpoint:
         types = {each.dtype for each in tensors if each.is_floating_point() and (each.ndim > 1) == matrices}
         return types.pop() if len(types) == 1 else torch.float32
 
-    def _open_target(self, name: str | None, made_for: dict[str, Any] | None) -> Source:
-        if made_for is None:
+    def _open_target(self, name: str | None) -> Source:
+        if (made_for := self.made_for) is None:
             if name is None and (name := self.layout.named_target(self.weights)) is None:
                 raise ForedraftError(f"{self.label} does not name its target: set target.name")
             return Source(name)
-        target = Source(name or made_for["name"])
-        if target.fingerprint != made_for["fingerprint"]:
+        if name is None:
+            target = self._own_target(made_for)
+        elif not related(target := Source(name), made_for):
             raise ForedraftError(
-                f"{self.label} was made for another target: {made_for['name']}, "
-                f"whose weights were not those of target.name={target.name}"
+                f"{self.label} was made for another target: {made_for['name']}. "
+                f"target.name={name} is neither that model nor a fine-tune of it"
             )
         target.template = dict(made_for["template"])
+        return target
+
+    def _own_target(self, made_for: dict[str, Any]) -> Source:
+        name = made_for["name"]
+        if Path(name).is_absolute() and not Path(name).exists():
+            raise ForedraftError(f"the target of {self.label} is no longer at {name}: set target.name to its new place")
+        target = Source(name)
+        if not same_weights(target, made_for):
+            raise ForedraftError(
+                f"{self.label} was made for another target: the weights in {name} have changed since. "
+                f"To use it with today's, set target.name={name}"
+            )
         return target
 
     def _check_sizes(self) -> None:
@@ -147,7 +169,7 @@ class Checkpoint:
         with no_init_weights():
             drafter = self.kind(self.settings, self.target, self.found.vocabulary)
         found = {name: self.weights[name] for name in self.found.names}
-        check_tensors(found, self.layout.tensors(drafter, self.found.format), self.label)
+        check_tensors(found, self.layout.expected(drafter, self.found), self.label)
         return drafter
 
     @contextmanager
@@ -172,7 +194,10 @@ class LanguageModelCheckpoint:
     def __init__(self, name: str, target: str) -> None:
         self.source, self.target = Source(name, "checkpoint"), Source(target)
         check_same_tokens(self.source, self.target)
-        self.digest = self.source.fingerprint
+
+    @property
+    def digest(self) -> str:
+        return self.source.digest
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Drafter:
         return LanguageModel(load_target(self.source, dtype, device), self.target)
@@ -183,9 +208,9 @@ def open_checkpoint(name: str, target: str | None = None) -> Checkpoint | Langua
     config = weights.config
     if (layout := _layout(config)) is None:
         language_model = "model_type" in config and "eagle" not in str(config.get("architectures")).lower()
-    else:  # a whole model drafts for itself with its MTP weights, and for another target as it is
+    else:  # a whole model drafts with its MTP weights for itself and its fine-tunes, and for others as it is
         whole = layout is LAYOUTS["mtp"] and "model.norm.weight" in weights
-        language_model = whole and Source(name, "checkpoint").fingerprint != Source(target or name).fingerprint
+        language_model = whole and not related(Source(target or name), lineage(Source(name, "checkpoint")))
     if not language_model:
         return Checkpoint(name, target)
     if target is None:

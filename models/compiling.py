@@ -2,8 +2,8 @@
 
 import hashlib
 import logging
-import os
 import warnings
+import zipfile
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from foredraft.models.attention import CachedAttention, ProductAttention
 from foredraft.models.errors import first_line
+from foredraft.models.files import atomic, cache_folder
 from foredraft.models.hardware import cpu_info, describe
 from foredraft.models.layers import Block
 from foredraft.models.linears import HalfLinear
@@ -103,10 +104,8 @@ class Example(NamedTuple):
 
 
 def compile_block(block: Any, rotary: int) -> nn.Module:
-    """`rotary` is the width of cos and sin. On other devices, or without a working compiler, the block as it is."""
+    """`rotary` is the width of cos and sin. Without a working compiler, the block as it is."""
     like, sizes = block.mlp_norm.weight, block.sizes
-    if like.device.type not in FEW_ROWS:
-        return block
 
     def rows(*shape: int) -> Example:
         return Example((2, 5, *shape))
@@ -141,16 +140,15 @@ def _program(module: nn.Module, like: Tensor, inputs: list[Example], variant: Va
     device = like.device
     shapes = [(name, tensor.shape, tensor.is_mkldnn) for name, tensor in _weights(module).items()]
     identity = repr((_environment(device), like.dtype, type(module), constants, inputs, shapes, variant))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foredraft"
-    path = home / f"block-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.pt2"
+    path = cache_folder() / f"block-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.pt2"
     if path not in _programs:
         try:
-            home.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
+                if not _is_whole(path):
                     log.info("Compiling the layers, part %d; later runs reuse it", len(_programs) + 1)
-                    _build(path.with_suffix(".partial.pt2"), module, like, inputs, variant)
-                    path.with_suffix(".partial.pt2").replace(path)
+                    with atomic(path) as partial:
+                        _build(partial, module, like, inputs, variant)
             # The bare loader, whose Python wrapper would import the compiler. CUDA graphs need it single-threaded.
             index = -1 if device.index is None else device.index
             _programs[path] = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index)
@@ -159,6 +157,15 @@ def _program(module: nn.Module, like: Tensor, inputs: list[Example], variant: Va
             log.debug("The failure in full", exc_info=True)
             _programs[path] = None
     return _programs[path]
+
+
+def _is_whole(path: Path) -> bool:
+    """A program is a zip archive, with a checksum for each member."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return False
 
 
 @cache

@@ -1,11 +1,13 @@
 """Writing so that nothing is lost: atomic files and folders, one writer a folder, and stamped settings."""
 
 import json
+import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from foredraft.models.errors import ForedraftError, first_line
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -89,6 +93,21 @@ def sole_writer(folder: Path) -> Iterator[None]:
         raise ForedraftError(f"another run is writing to {folder}: wait for it, or change out") from None
     with lock:
         yield
+
+
+def set_aside(out: Path, names: Iterable[str]) -> None:
+    """Move those of these files that exist to `out/earlier/N`, so that writing new ones loses nothing."""
+    if earlier := [out / name for name in names if (out / name).exists()]:
+        folder = next(path for number in count(1) if not (path := out / "earlier" / str(number)).exists())
+        folder.mkdir(parents=True)
+        for path in earlier:
+            path.rename(folder / path.name)
+        log.info("Moved the earlier %s to %s", ", ".join(path.name for path in earlier), folder)
+
+
+def cache_folder() -> Path:
+    """For what can be made again, and serves every run."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foredraft"
 
 
 def has_files(folder: Path) -> bool:

@@ -3,12 +3,13 @@
 import copy
 import hashlib
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import astuple
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
@@ -19,12 +20,12 @@ from foredraft.models.errors import ForedraftError, first_line
 from foredraft.models.layers import Rope, Sizes
 from foredraft.models.weights import Weights, read_object
 
-log = logging.getLogger(__name__)
-
 FAMILIES = (
     *("deepseek_v3", "glm4_moe", "llama", "mimo", "ministral", "mistral", "mixtral"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
 )
+NEUTRAL_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+SIGNS = 1024
 
 
 class Source:
@@ -87,14 +88,36 @@ class Source:
             )
 
     @cached_property
-    def stop_tokens(self) -> frozenset[int]:
-        """What ends an answer in transformers' `generate`."""
+    def _generation(self) -> dict[str, Any]:
         file = self.weights.find("generation_config.json")
-        generation = read_object(file) if file else {"eos_token_id": self.config.eos_token_id}
-        if generation.get("repetition_penalty", 1) != 1:
-            log.warning("%s suggests a repetition_penalty, which is not applied", self.name)
-        stops = generation.get("eos_token_id")
+        return read_object(file) if file else {"eos_token_id": self.config.eos_token_id}
+
+    @cached_property
+    def _listed_stops(self) -> frozenset[int]:
+        stops = self._generation.get("eos_token_id")
         return frozenset([stops] if isinstance(stops, int) else stops or ())
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """What ends an answer in vLLM: the generation config's tokens, and the tokenizer's end token."""
+        end = self.tokenizer.eos_token_id
+        return self._listed_stops if end is None else self._listed_stops | {end}
+
+    @cached_property
+    def penalties(self) -> dict[str, float]:
+        """Those of the generation config that have an effect."""
+        found = {}
+        for key, neutral in NEUTRAL_PENALTIES.items():
+            if (value := self._generation.get(key)) in (None, neutral):
+                continue
+            lowest, highest = (0.01, 100) if key == "repetition_penalty" else (-2, 2)
+            if not isinstance(value, int | float) or not lowest <= value <= highest:
+                raise ForedraftError(
+                    f"{self.weights.label} has {key}={value!r} in generation_config.json: "
+                    f"it must be a number from {lowest} to {highest}"
+                )
+            found[key] = float(value)
+        return found
 
     def embedding(self) -> Tensor:
         return self._matrix("model.embed_tokens.weight")
@@ -114,7 +137,7 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells targets apart, fine-tunes of one model too, whatever their names, dtypes and sharding."""
+        """Of a few rows, whatever their dtypes and sharding. It needs few files, and misses some fine-tunes."""
         parts = "self_attn.q", "self_attn.v", "self_attn.o", "mlp.up", "mlp.down"
         names = [f"model.layers.{self.layers - 1}.{part}_proj.weight" for part in parts]
         last = [self.weights.tensor(name) for name in names if name in self.weights]
@@ -124,14 +147,31 @@ class Source:
             digest.update(tensor.bfloat16().float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    @cached_property
+    def digest(self) -> str:
+        """Of every byte of the weights' files, wherever they lie."""
+        return _short_hash(self.weights.file_hashes())
+
+    @cached_property
+    def signs(self) -> str:
+        """Of entries spread over the embedding, as bits in hex. A fine-tune keeps most, and a stranger half."""
+        entries = self.embedding()[:SIGNS].flatten()
+        step = len(entries) // SIGNS | 1  # odd, so that it moves through the columns
+        return np.packbits((entries[::step][:SIGNS] > 0).numpy()).tobytes().hex()
+
     def identity(self) -> dict[str, Any]:
         """All about the target that its answers depend on."""
         window = [getattr(self.config, key, None) for key in ("sliding_window", "max_window_layers")]
         return {
             "target.name (weights)": self.fingerprint,
+            "target.name (files of weights)": self.digest,
+            "target.name (sizes)": list(astuple(self.sizes)),
+            "target.name (vocabulary)": _short_hash(sorted(self.tokenizer.get_vocab().items())),
             "target.name (RoPE)": json.dumps(self.config.rope_parameters, sort_keys=True),
             "target.name (context and window)": [self.context, *window],
-            "target.name (stop tokens)": sorted(self.stop_tokens),
+            "target.name (stop tokens)": sorted(self._listed_stops),
+            "target.name (end token)": self.tokenizer.eos_token_id,
+            "target.name (penalties)": json.dumps(self.penalties, sort_keys=True),
             "target.template": json.dumps(self.template, sort_keys=True),
         }
 
@@ -139,6 +179,10 @@ class Source:
     def files(self) -> dict[str, str]:
         """The file that holds each tensor. A dry run answers this without fetching any."""
         return self.weights.files
+
+
+def _short_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _read_config(weights: Weights) -> tuple[str, Any]:

@@ -2,11 +2,12 @@
 
 import ctypes
 import sys
+from typing import Any
 
 import torch
 from torch import nn
 
-from foredraft.models.compiling import compile_block
+from foredraft.models.compiling import FEW_ROWS, CompiledBlock, StagedBlock, compile_block
 from foredraft.models.layers import Block, Mlp, Stack
 from foredraft.models.linears import PackedLinear, prepack
 from foredraft.models.sharding import working_on
@@ -22,12 +23,28 @@ def speed_up(model: nn.Module, compile: bool, lossy: bool = False) -> None:
     `lossy` allows rounding the weights, which suits a drafter: answers do not depend on it.
     """
     _pack(model, lossy)
-    for stack in [module for module in model.modules() if isinstance(module, Stack)]:
-        if compile and stack.sizes.hidden >= NARROWEST_COMPILED:
-            for layer, block in enumerate(stack.blocks):
-                if isinstance(block, Block) and isinstance(block.mlp, Mlp):
-                    with working_on(block.mlp_norm.weight.device):
-                        stack.blocks[layer] = compile_block(block, len(stack.rope.signed))
+    for stack, layer in _compilable(model) if compile else []:
+        block: Any = stack.blocks[layer]
+        with working_on(block.mlp_norm.weight.device):
+            stack.blocks[layer] = compile_block(block, len(stack.rope.signed))
+
+
+def has_compiled_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, CompiledBlock | StagedBlock) for module in model.modules())
+
+
+def has_layers_left_to_compile(model: nn.Module) -> bool:
+    return bool(_compilable(model))
+
+
+def _compilable(model: nn.Module) -> list[tuple[Stack, int]]:
+    return [
+        (stack, layer)
+        for stack in model.modules()
+        if isinstance(stack, Stack) and stack.sizes.hidden >= NARROWEST_COMPILED
+        for layer, block in enumerate(stack.blocks)
+        if isinstance(block, Block) and isinstance(block.mlp, Mlp) and block.mlp_norm.weight.device.type in FEW_ROWS
+    ]
 
 
 def _pack(module: nn.Module, lossy: bool) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +11,14 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from torch import Tensor
 from transformers.utils import cached_file
 
 from foredraft.models.errors import ForedraftError, first_line
 from foredraft.models.experts import FP8, blocks_of, dequantise
 from foredraft.models.files import open_tensors, read_json
+from foredraft.models.hashing import file_sha256
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 
@@ -30,7 +33,7 @@ class Weights(Mapping[str, Tensor]):
         self.label, path = f"{key}={name}", Path(name).expanduser()
         mistyped = drafter and path.parent.exists()  # as `runs/quikstart` is: the hub need not hear of it
         on_hub = not path.exists() and not path.is_absolute() and len(path.parts) == 2 and not mistyped
-        self.name = str(name) if on_hub else str(path.resolve())
+        self.on_hub, self.name = on_hub, str(name) if on_hub else str(path.resolve())
         self._spellings = (SAFETENSORS, PICKLE) if drafter else (SAFETENSORS,)
         self._found: dict[str, Path | None] = {}
         if not on_hub and not path.exists():
@@ -92,6 +95,26 @@ class Weights(Mapping[str, Tensor]):
             with self._path(name).open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
         return digest.hexdigest()[:16]
+
+    @property
+    def at_hand(self) -> bool:
+        """Whether all files are on this disk. A host that only drafts needs few of its target's."""
+        return all((self.folder / name).exists() for name in set(self.files.values()))
+
+    def file_hashes(self) -> list[str]:
+        """The SHA-256 of each file of tensors. The hub states those of files that have not been downloaded."""
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(self._file_hash, sorted(set(self.files.values()))))
+
+    def _file_hash(self, name: str) -> str:
+        if not self.on_hub or (self.folder / name).exists():
+            return file_sha256(self._path(name))
+        try:
+            return str(get_hf_file_metadata(hf_hub_url(self.name, name, revision=self.folder.name)).etag)
+        except OSError as error:
+            raise ForedraftError(
+                f"{self.label} lacks the file {name}, and the hub says: {first_line(error)}"
+            ) from error
 
     @cached_property
     def files(self) -> dict[str, str]:

@@ -2,19 +2,15 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from itertools import pairwise
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -37,9 +33,6 @@ COMMANDS = {
 USAGE = "usage: foredraft COMMAND [key=value ...] [--help]\n\n" + "\n".join(
     f"  {name:10}{does}" for name, does in COMMANDS.items()
 )
-PATH_KEYS = {"out", "checkpoint", "init", "target.name", "data.path", "data.folder", "train.cache", "eval.path"}
-PATH_KEYS |= {"plan.hardware", "plan.results", "serve.keys", "serve.metrics_tls", "decode.service_keys"}
-FOLDER_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp"}
 
 
 def main() -> None:
@@ -49,13 +42,16 @@ def main() -> None:
         return
     if command not in COMMANDS:
         _fail(f"unknown command {command}: choose one of {', '.join(COMMANDS)}")
-    sys.argv = [f"foredraft {command}", *map(_as_typed, _keys_first(arguments))]
+    from foredraft.overrides import as_typed, is_sweep, keys_first  # imports torch, which the usage can do without
+
+    sweeps = is_sweep(arguments)
+    sys.argv = [f"foredraft {command}", *(as_typed(argument, sweeps) for argument in keys_first(arguments))]
     with _one_line_errors(), slurm.submitting():
         app = _app(command, out_varies=any(each.startswith("out=") and "," in each for each in arguments))
         from foredraft.models.ranks import disband
         from foredraft.train.features import sweep
 
-        with sweep() if {"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*arguments} else nullcontext():
+        with sweep() if sweeps else nullcontext():
             app()
         disband()
 
@@ -73,7 +69,7 @@ def _one_line_errors() -> Iterator[None]:
 
 
 def _app(command: str, out_varies: bool) -> Callable[[], Any]:
-    from foredraft import commands  # imports torch, which the usage text can do without
+    from foredraft import commands
     from foredraft.conf.schema import Config
     from foredraft.models.drafter import drafter_kinds, drafter_settings
 
@@ -103,33 +99,6 @@ def _app(command: str, out_varies: bool) -> Callable[[], Any]:
             getattr(commands, command)(config)
 
     return app
-
-
-def _keys_first(arguments: list[str]) -> list[str]:
-    """Hydra takes overrides only in one unbroken run, and users append them to a command that has a flag."""
-    keys, flags = list[str](), list[str]()
-    for before, argument in pairwise(["", *arguments]):
-        is_key = re.match(r"~\w|[^-].*=", argument) and before not in FOLDER_FLAGS
-        (keys if is_key else flags).append(argument)
-    return keys + flags
-
-
-def _as_typed(argument: str) -> str:
-    """Quote a prompt, and a path that Hydra's grammar cannot read, so that they arrive as the user typed them."""
-    key, _, value = argument.partition("=")
-    if key != "prompt" and key not in PATH_KEYS:
-        return argument
-    if key != "prompt" and value.startswith("~/"):
-        value = str(Path.home() / value[2:])
-    with suppress(HydraException):
-        parsed = OverridesParser.create().parse_override(f"{key}={value}")
-        if key != "prompt" and not isinstance(parsed._value, float):
-            return f"{key}={value}"
-        if isinstance(parsed._value, QuotedString):
-            value = parsed._value.text
-    *before, last = value.split("${")
-    escaped = "".join(part + "\\" * (len(part) - len(part.rstrip("\\"))) + "\\${" for part in before) + last
-    return f"{key}={QuotedString(escaped, Quote.single).with_quotes()}"
 
 
 def _config_error(error: BaseException) -> str:

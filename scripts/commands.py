@@ -1,6 +1,7 @@
 """What each command prints. Results go to stdout, and everything else to stderr."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from foredraft import stages
@@ -77,9 +78,10 @@ def generate(config: Config) -> None:
         raise ForedraftError("prompt is not set: add prompt=TEXT")
     source, _ = open_models(config.checkpoint, config.target, [config.decode.mode])
     check_fits(source, encode_prompt(source, config.prompt), "prompt")
-    with Engine(config.checkpoint, config.decode, config.target) as engine:
-        mode = engine.plan(config.decode).settings.mode
-        engine.warm_up([engine.request(config.prompt)], config.decode)
+    decode = replace(config.decode, batch_size=1)
+    with Engine(config.checkpoint, decode, config.target) as engine:
+        mode = engine.plan(decode).settings.mode
+        engine.warm_up([engine.request(config.prompt)], decode)
         for text, answer in engine.stream(config.prompt, config.seed):
             print(text, end="\n" if answer.done else "", flush=True)
     figures = {

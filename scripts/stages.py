@@ -1,8 +1,8 @@
 """The stages, as the commands run them and as Python calls them. Each checks all its input before long work."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from foredraft.inference.loading import load_verifier
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.drafter import drafter_class
 from foredraft.models.errors import ForedraftError, require
-from foredraft.models.export import export_drafter
+from foredraft.models.export import check_free, export_drafter
 from foredraft.models.files import check_stamp, read_stamp, stamp
 from foredraft.models.hardware import choose_dtype, fitting, keep_freed_memory, pick_device, return_freed_memory
 from foredraft.models.ranks import Ranks, naming_lost_ranks
@@ -42,8 +42,10 @@ class Outcome(NamedTuple):
 
 def run(config: Config) -> Outcome:
     out, workshop = out_folder(config), _Workshop(config)
-    config = replace(config, target=replace(config.target, name=None))  # the checkpoint's: train.joint makes a new one
     plan = workshop.plan_training()
+    exports = _check_export(plan, out, config.format)
+    target = str(out / "target") if config.train.joint else workshop.source.name
+    config = replace(config, target=replace(config.target, name=target))
     holds_out = config.eval.path is None and plan.settings.test_prompts > 0
     # Made now, so that bad settings are refused before the long work. Held-out prompts cannot be counted yet.
     checked = replace(config.eval, batch_sizes=[]) if holds_out else config.eval
@@ -52,23 +54,33 @@ def run(config: Config) -> Outcome:
     corpus = Corpus.open(workshop.answers)
     test = corpus.split(plan.settings.validation_prompts, plan.settings.test_prompts).test
     held_out = held_out_prompts(workshop.source, corpus, test, config.eval.limit) if holds_out else []
-    if not held_out and (seen := sum(corpus.holds(prompt.tokens) for prompt in evaluation.prompts)):
+    if held_out:
+        evaluation = replace(evaluation, prompts=held_out, held_out=True)
+    elif seen := sum(corpus.holds(prompt.tokens) for prompt in evaluation.prompts):
         log.warning("%d of the evaluation's prompts are also in the training data, which flatters the drafter", seen)
-    evaluation = replace(
-        evaluation, prompts=held_out or evaluation.prompts, settings=config.eval, held_out=bool(held_out)
-    )
+        evaluation = replace(evaluation, trained_on=seen)
+    evaluation = replace(evaluation, settings=config.eval)
     workshop.train(plan)
     del workshop
     return_freed_memory()
     checkpoint = out / "drafter"
     if (results := evaluation.run(str(checkpoint), out, reuse=True)) is None:
         return Outcome(checkpoint, None, None)
-    try:
-        check_exportable(Checkpoint(str(checkpoint)).settings, plan.data.source, config.format or DEFAULT_FORMAT)
-    except ForedraftError as reason:
-        log.warning("Not exported: %s", reason)
+    if not exports:
         return Outcome(checkpoint, results, None)
     return Outcome(checkpoint, results, export(replace(config, checkpoint=str(checkpoint), out=str(out / "export"))))
+
+
+def _check_export(plan: TrainPlan, out: Path, format: str | None) -> bool:
+    """Whether `run` will end with an export. What stands in its way is said before the long work."""
+    try:
+        check_exportable(plan.drafter, plan.data.source, format or DEFAULT_FORMAT)
+    except ForedraftError as reason:
+        log.warning("The drafter will be trained and measured, but not exported: %s", reason)
+        return False
+    trained = (out / "train" / "summary.json").exists()
+    check_free(out / "export", plan.open_result(out) if trained else None, format)
+    return True
 
 
 def data(config: Config) -> Path:
@@ -137,6 +149,8 @@ def _as_begun(config: Config, device: torch.device) -> Config:
         for key in "stride", "vocabulary":
             if getattr(objective, key) == getattr(ObjectiveSettings, key):
                 setattr(objective, key, trained.get(f"objective.{key}", getattr(objective, key)))
+        if train.learning_rate is None and trained.get("train.learning_rate") == train.scratch_learning_rate:
+            train.learning_rate = train.scratch_learning_rate  # with init too
     return replace(config, data=data, train=train, objective=objective)
 
 
@@ -182,15 +196,18 @@ class _Workshop:
         return plan
 
     def answer(self) -> None:
-        with self._stage(self.answers, self.data.stamp()) as unfinished, fitting("data.batch_size"):
+        shards = [shard_path(self.answers, shard) for shard in range(self.data.shards)]
+        with self._stage(self.answers, self.data.stamp(), shards) as unfinished, fitting("data.batch_size"):
+            ranks, load = self.ranks, partial(self.verifier, self.config.data.dtype)
             if unfinished:
-                ranks, load = self.ranks, partial(self.verifier, self.config.data.dtype)
                 with on_sigterm(partial(stop, "the finished shards are saved")):
                     self.data.write_shards(load, ranks.index, ranks.count)
-                    for shard in range(self.data.shards)[-ranks.count :]:  # each rank's last
-                        ranks.see(shard_path(self.answers, shard))
+                    for shard in shards[-ranks.count :]:  # each rank's last
+                        ranks.see(shard)
                 if ranks.first:
                     self.data.finish()
+            else:
+                Corpus.open(self.answers)  # refuses a shard that is cut off
 
     def train(self, plan: TrainPlan) -> None:
         with self._stage(self.out / "train", plan.stamp()) as unfinished, fitting("train.batch_tokens"):
@@ -201,19 +218,31 @@ class _Workshop:
                 plan.run(self.out, Corpus.open(self.answers), load, self.ranks)
                 if self.ranks.first and self.config.data.folder is None:  # other runs may read a shared folder's
                     delete_states(self.answers)
+        if self.ranks.first:
+            plan.open_result(self.out).remember_target()
+        self.ranks.wait()
 
     @contextmanager
-    def _stage(self, folder: Path, settings: dict[str, Any]) -> Iterator[bool]:
-        """Holds the folder, and yields whether there is work left in it."""
+    def _stage(self, folder: Path, settings: dict[str, Any], files: Sequence[Path] = ()) -> Iterator[bool]:
+        """Holds the folder, and yields whether there is work left in it. A finished stage has all its `files`."""
         ranks = self.ranks
-        if ranks.agree((folder / "summary.json").exists()):
-            log.info("Reusing the finished %s", folder)
-            yield False
-        else:
-            keep_freed_memory()
-            with ranks.holding(folder), naming_lost_ranks():
+
+        def finished() -> bool:
+            return ranks.agree(all(path.exists() for path in (folder / "summary.json", *files)))
+
+        with ExitStack() as held:
+            if not finished():
+                held.enter_context(ranks.holding(folder))
+                held.enter_context(naming_lost_ranks())
+            # Since this run was planned, and up to the moment of the lock, another may have worked here.
+            unfinished = not finished()
+            if unfinished:
+                keep_freed_memory()
                 if ranks.first:
                     stamp(folder, settings)
                 ranks.see(folder / "settings.json")
-                yield True
+            else:
+                check_stamp(folder, settings)
+                log.info("Reusing the finished %s", folder)
+            yield unfinished
         ranks.see(folder / "summary.json")

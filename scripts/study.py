@@ -1,13 +1,15 @@
 """The comparison of trained drafters, as `foredraft compare` runs it and as Python calls it."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from foredraft.conf.schema import Config
 from foredraft.data.prompts import read_prompts
-from foredraft.inference.comparison import Comparison, find_arms
+from foredraft.inference.arms import find_arms, find_targets
+from foredraft.inference.comparison import Comparison
 from foredraft.inference.contrast import contrast, render_comparison
-from foredraft.models.files import atomic, sole_writer, write_json
+from foredraft.models.files import atomic, set_aside, sole_writer, write_json
 from foredraft.stages import out_folder
 
 log = logging.getLogger(__name__)
@@ -15,15 +17,22 @@ log = logging.getLogger(__name__)
 
 def compare(config: Config) -> dict[str, Any]:
     """Returns what it wrote to `comparison.json`."""
-    out, arms = out_folder(config), find_arms(config.compare.runs or [config.out], config.target)
-    source = next(iter(arms.values()))[0].target
-    prompts = read_prompts(source, config.eval)
-    comparison = Comparison(arms, prompts, config.decode, config.compare, config.target, config.seed, out)
+    out, runs = out_folder(config), config.compare.runs or [config.out]
+    targets = config.compare.targets or find_targets(find_arms(runs, config.target))
+    comparisons = [_comparison(config, runs, target) for target in targets]
     with sole_writer(out):
-        found = {"target": source.name, "budget": config.decode.budget}
-        found |= contrast(comparison.run(), config.compare.baseline)
+        points = [point for comparison in comparisons for point in comparison.run()]
+        found = {"target": comparisons[-1].source.name, "budget": config.decode.budget}
+        found |= contrast(points, config.compare.baseline)
+        set_aside(out, ["comparison.json", "comparison.html"])
         write_json(out / "comparison.json", found)
         with atomic(out / "comparison.html") as partial:
             partial.write_text(render_comparison(found), encoding="utf-8")
     log.info("The plots are in %s", out / "comparison.html")
     return found
+
+
+def _comparison(config: Config, runs: list[str], target: str) -> Comparison:
+    arms = find_arms(runs, replace(config.target, name=target))
+    prompts = read_prompts(next(iter(arms.values()))[0].target, config.eval)
+    return Comparison(arms, prompts, config.decode, config.compare, config.target, config.seed, out_folder(config))

@@ -32,6 +32,8 @@ def test_format_version_1_opens(source, tmp_path, kind):
     torch.testing.assert_close(loaded.state_dict(), ours, atol=0, rtol=0)
     assert loaded.profile == tiny.PROFILE
     assert kind == "eagle3" or not loaded.settings.blank_first
+    with pytest.raises(ForedraftError, match="neither that model nor a fine-tune"):
+        Checkpoint(str(tmp_path), tiny.make_target(tmp_path / "stranger", seed=1).name)
 
 
 def test_with_a_tied_target_every_missing_tensor_is_named(tmp_path):

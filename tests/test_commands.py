@@ -121,6 +121,28 @@ def test_a_prompt_arrives_as_typed(foredraft, monkeypatch, text):
     assert (configs[0].prompt, configs[0].out) == (text, "my runs (1)/é")
 
 
+@pytest.mark.parametrize(
+    "text", ["20270102_1530", "007", "1e3", "1.10", "True", "Null", "a,b", "[a]", "int(3)", "a\\ b "]
+)
+def test_paths_and_names_arrive_as_typed(foredraft, monkeypatch, text):
+    configs = []
+    monkeypatch.setattr(commands, "train", configs.append)
+    keys = "out", "++init", "data.column", "train.wandb", "compare.baseline"
+    assert foredraft("train", *(f"{key}={text}" for key in keys))[0] == 0
+    (config,) = configs
+    assert {config.out, config.init, config.data.column, config.train.wandb, config.compare.baseline} == {text}
+
+
+def test_so_do_those_in_lists_and_sweeps(foredraft, monkeypatch):
+    configs = []
+    monkeypatch.setattr(commands, "train", configs.append)
+    line = "train -m out=1_0,02 compare.runs=[007,'1,2',a/1_0] data.mix=[{path:2027_01,weight:2},{path:null}]"
+    assert foredraft(line, "init=${out}/x")[0] == 0
+    assert [(config.out, config.init) for config in configs] == [("1_0", "1_0/x"), ("02", "02/x")]
+    assert configs[0].compare.runs == ["007", "1,2", "a/1_0"]
+    assert [(part.path, part.weight) for part in configs[0].data.mix] == [("2027_01", 2), (None, 1)]
+
+
 def test_hydra_flags_work(foredraft, monkeypatch, tmp_path):
     configs = []
     monkeypatch.setattr(commands, "train", configs.append)

@@ -11,6 +11,7 @@ import tiny
 from foredraft import cli, study
 from foredraft.conf.schema import Config
 from foredraft.inference import comparison, metrics
+from foredraft.inference.arms import find_arms
 from foredraft.inference.comparison import WAYS, CompareSettings
 from foredraft.inference.contrast import contrast
 from foredraft.inference.replay import Clairvoyant, record, replay
@@ -49,7 +50,7 @@ def settings(folder, out, **compare):
 
 
 def test_seeds_of_one_recipe_are_one_arm(runs):
-    arms = comparison.find_arms([str(runs)], TargetSettings())
+    arms = find_arms([str(runs)], TargetSettings())
     assert {name: len(arm) for name, arm in arms.items()} == dict.fromkeys(ARMS, 1) | {"ssd": 2}
     assert len({run.digest for arm in arms.values() for run in arm}) == len(ARMS) + 1
     assert arms["stock-adapted"][0].settings == arms["stock-3"][0].settings != arms["ssd"][0].settings
@@ -91,8 +92,8 @@ def test_ratios_are_paired_by_prompt_and_widen_with_the_seeds_spread():
     steady = counts([6, 12], [6, 18], [6, 18])
     arms = {"base": [counts([12, 24], [12, 36], [12, 36])], "twice": [steady]}
     arms["noisy"] = [steady, counts([18, 36], [18, 54], [18, 54])]
-    point = {"k": 5, "temperature": 0, "loops": [False, True], "counts": arms}
-    found = contrast({"arms": {name: [{}] for name in arms}, "points": [point]}, None)
+    point = {"target": "t", "k": 5, "temperature": 0, "loops": [False, True], "counts": arms}
+    found = contrast([point | {"runs": {name: [{}] for name in arms}}], None)
     base, twice, noisy = found["rows"]
     assert (base["sd"], base["ssd"], base["staleness"], base["hit_rate"]) == (2, 1.5, 0.25, 0.5)
     assert twice["intervals"]["ssd_ratio"] == [2, 2] != twice["intervals"]["ssd"]

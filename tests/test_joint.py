@@ -86,8 +86,7 @@ def test_a_run_saves_a_new_target_that_its_drafter_names(prompts, tmp_path, tied
     checkpoint = Checkpoint(str(outcome.checkpoint))
     assert checkpoint.target.name == outcome.results["target"] == str(out / "target")
     assert checkpoint.profile and checkpoint.figures["step"] == 10
-    with pytest.raises(ForedraftError, match="another target"):
-        Checkpoint(str(outcome.checkpoint), source.name)
+    assert Checkpoint(str(outcome.checkpoint), source.name).target_changed
     old, new = tiny.reference(source).cpu(), AutoModelForCausalLM.from_pretrained(out / "target")
     assert not any(torch.equal(*both) for both in zip(old.parameters(), new.parameters(), strict=True))
     corpus = Corpus.open(out / "data")

@@ -162,10 +162,18 @@ def test_it_says_when_ssd_would_lose(tmp_path):
     assert "Projected: ssd would lose to sd" in text and "handoff_latency=0.02" in text
 
 
+def test_an_earlier_plan_is_kept(tmp_path):
+    (tmp_path / "plan.json").write_text("mine")
+    first = plan(tmp_path, hardware="h200")
+    plan(tmp_path)
+    assert (tmp_path / "earlier/1/plan.json").read_text() == "mine"
+    assert json.loads((tmp_path / "earlier/2/plan.json").read_text())["best"] == first["best"]
+
+
 def test_the_command_needs_no_arguments(tmp_path):
     done = subprocess.run([sys.executable, "-m", "foredraft", "plan"], cwd=tmp_path, capture_output=True, text=True)
     assert "Projected: ssd would beat sd" in done.stdout and "assumed: acceptance 0.75" in done.stdout
-    assert sorted(path.name for path in tmp_path.glob("runs/quickstart/*")) == ["plan.html", "plan.json"]
+    assert sorted(path.name for path in tmp_path.glob("runs/quickstart/[!.]*")) == ["plan.html", "plan.json"]
 
 
 @pytest.mark.parametrize("curves", [{"acceptance": 0, "miss": 1}, {"acceptance": 1, "miss": 0, "staleness": 1}])

@@ -26,7 +26,7 @@ def make_optimizers(drafter: Drafter, settings: TrainSettings, target: Iterable[
     head = [parameter for parameter in learning if parameter is drafter.head.weight]
     stacked = [parameter for parameter in learning if parameter.ndim > 2]  # a layer's experts
     matrices = [parameter for parameter in learning if parameter.ndim == 2 and parameter is not drafter.head.weight]
-    muon, rate, decay = settings.optimizer == "muon", settings.learning_rate, settings.weight_decay
+    muon, rate, decay = settings.optimizer == "muon", settings.peak_rate, settings.weight_decay
     groups: list[dict] = [
         {"params": head + stacked + ([] if muon else matrices)},
         {"params": gains, "weight_decay": 0.0},
@@ -47,7 +47,7 @@ def make_optimizers(drafter: Drafter, settings: TrainSettings, target: Iterable[
 
 def learning_rate(step: int, steps: int, settings: TrainSettings) -> float:
     """A short linear rise, then a linear fall to zero. `step` counts from 0."""
-    return settings.learning_rate * min((step + 1) / max(WARM_UP * steps, 1), 1 - step / steps)
+    return settings.peak_rate * min((step + 1) / max(WARM_UP * steps, 1), 1 - step / steps)
 
 
 def set_rate(optimizers: list[Optimizer], rate: float) -> None:

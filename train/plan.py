@@ -16,7 +16,7 @@ from foredraft.inference.verifier import Verifier
 from foredraft.models.checkpoint import Checkpoint, save_drafter
 from foredraft.models.drafter import TrainableDrafter, drafter_class, drafter_settings
 from foredraft.models.errors import ForedraftError
-from foredraft.models.files import check_stamp, has_files, read_json, write_json
+from foredraft.models.files import check_stamp, flatten, has_files, read_json, read_stamp, write_json
 from foredraft.models.hardware import DTYPES
 from foredraft.models.ranks import Ranks
 from foredraft.models.runtimes import overrides
@@ -24,7 +24,7 @@ from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.train.feed import Feed, Order
 from foredraft.train.joint import Joint, check_joint, validate_pair
 from foredraft.train.objectives import make_objective
-from foredraft.train.settings import INCIDENTAL, ObjectiveSettings, TrainSettings
+from foredraft.train.settings import INCIDENTAL, ObjectiveSettings, TrainSettings, adapting_rate
 from foredraft.train.state import Progress, load_weights
 from foredraft.train.strategies import Replicated, check_strategy, open_strategy
 from foredraft.train.tracking import plot_curves, wandb_run, without_secrets
@@ -55,6 +55,8 @@ class TrainPlan:
                 wanted = overrides({key: stored.get(key) for key in unlike})
                 raise ForedraftError(f"init decides the drafter: in place of {overrides(unlike)}, set {wanted}")
             self.drafter = self.init.settings
+            if self.settings.learning_rate is None:
+                self.settings = replace(self.settings, learning_rate=adapting_rate(self.data.source.sizes.hidden))
         check_strategy(self.settings)
         if self.settings.joint:
             check_joint(self.drafter, self.data.source)
@@ -65,6 +67,8 @@ class TrainPlan:
     def stamp(self) -> dict[str, Any]:
         """All that the trained weights depend on."""
         train = {key: value for key, value in asdict(self.settings).items() if key not in INCIDENTAL}
+        del train["scratch_learning_rate"]
+        train["learning_rate"] = self.settings.peak_rate
         train["accumulation (times ranks)"] = train.pop("accumulation") * self.ranks
         return self.data.stamp() | {
             "drafter": asdict(self.drafter),
@@ -83,8 +87,24 @@ class TrainPlan:
         for folder in [out / "drafter", out / "target"] if self.settings.joint else [out / "drafter"]:
             if has_files(folder) and not has_files(out / "train"):
                 raise ForedraftError(f"{folder} holds files that this run did not write: change out")
-            if (out / "train" / "summary.json").exists() and not has_files(folder):
-                raise ForedraftError(f"{folder} is gone: delete {out / 'train'} to train it again")
+        if (out / "train" / "summary.json").exists():
+            self.open_result(out)
+
+    def open_result(self, out: Path) -> Checkpoint:
+        """The drafter of a finished run, if it is whole and is that run's."""
+        folders = [out / "train", out / "drafter", *([out / "target"] if self.settings.joint else [])]
+        advice = f"To train it again, delete {' and '.join(str(folder) for folder in folders if folder.exists())}"
+        if gone := [folder for folder in folders if not has_files(folder)]:
+            raise ForedraftError(f"{gone[0]} is gone. {advice}")
+        target = str(out / "target") if self.settings.joint else self.data.source.name
+        try:
+            drafter = Checkpoint(str(out / "drafter"), target)
+        except ForedraftError as error:
+            raise ForedraftError(f"{error}. {advice}") from error
+        stamped, recipe = read_stamp(out / "train"), flatten(drafter.recipe, levels=1)
+        if drafter.target_changed or not recipe or any(stamped.get(key, each) != each for key, each in recipe.items()):
+            raise ForedraftError(f"{out / 'drafter'} is not the drafter that this run trained for {target}. {advice}")
+        return drafter
 
     @property
     def recipe(self) -> dict[str, Any]:

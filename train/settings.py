@@ -35,7 +35,8 @@ class TrainSettings:
     seed: int | None = None  # for the first weights and the order of batches alone; null follows `seed`
     strategy: str = "ddp"  # how several ranks share the work
     optimizer: str = "muon"
-    learning_rate: float = 6e-3
+    learning_rate: float | None = None  # null: `scratch_learning_rate`, or with init one that suits a trained drafter
+    scratch_learning_rate: float = 6e-3  # for random weights; presets set this one, so that it spares init
     weight_decay: float = 0.05
     head: bool = False  # whether EAGLE-3's head learns too, or keeps the target's rows
     joint: bool = False  # mtp only: the target learns too, and is saved as a new one
@@ -64,9 +65,14 @@ class TrainSettings:
         require_at_least(0, "train", test_prompts=self.test_prompts)
         require_at_least(0, "train", save_every_minutes=self.save_every_minutes, position_gap=self.position_gap)
         require(0 <= (self.seed or 0) < 2**63, "train.seed", self.seed, "0 or more, and below 2**63")
-        for key in "learning_rate", "target_learning_rate", "mtp_weight":
-            require(0 < getattr(self, key) < math.inf, f"train.{key}", getattr(self, key), "above 0")
+        for key in "learning_rate", "scratch_learning_rate", "target_learning_rate", "mtp_weight":
+            value = getattr(self, key)
+            require(value is None or 0 < value < math.inf, f"train.{key}", value, "above 0")
         require(self.clip > 0, "train.clip", self.clip, "above 0")
+
+    @property
+    def peak_rate(self) -> float:
+        return self.learning_rate or self.scratch_learning_rate
 
     @property
     def zero(self) -> int:
@@ -76,3 +82,8 @@ class TrainSettings:
 
 # These change how a run goes, not what it gives, so a stopped run may go on under other values.
 INCIDENTAL = ("strategy", "save_every_minutes", "memory_gb", "cache", "wandb")
+
+
+def adapting_rate(hidden_size: int) -> float:
+    """For a trained drafter. A step moves a layer's output in proportion to its width, so wider ones get less."""
+    return min(1e-3, 0.5 / hidden_size)

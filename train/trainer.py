@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from foredraft.inference.progress import progress
-from foredraft.models.checkpoint import save_drafter
+from foredraft.models.checkpoint import Checkpoint, save_drafter
 from foredraft.models.errors import ForedraftError
 from foredraft.models.hardware import DTYPES, return_freed_memory
 from foredraft.train.feed import Order
@@ -59,6 +59,10 @@ class Trainer:
         every = self.settings.validate_every or min(-(-steps // 3), 2000)
         if done.step:
             log.info("Going on from step %d of %d", done.step, steps)
+            if self.ranks.agree(done.best_speedup > 0 and not self._kept_drafter_opens()):
+                log.warning("%s is missing or damaged: the best from here on takes its place", self.out / "drafter")
+                done.best_speedup = 0.0
+                self.validate()
         elif validate_first:
             self.validate()
         saved, terminated = perf_counter(), threading.Event()
@@ -80,6 +84,13 @@ class Trainer:
                     saved = perf_counter()
                 if stops:
                     stop(f"saved step {done.step}")
+
+    def _kept_drafter_opens(self) -> bool:
+        try:
+            Checkpoint(str(self.out / "drafter"), self.model.drafter.source.name)
+        except ForedraftError:
+            return False
+        return True
 
     def step(self, groups: list[list[int]]) -> dict[str, Any]:
         ranks, done, start = self.ranks, self.progress, perf_counter()

@@ -11,7 +11,7 @@ data:
 train:
   epochs: 2
   batch_tokens: 8192
-  learning_rate: 1e-3
+  scratch_learning_rate: 1e-3
   weight_decay: 0.01
   head: true
   memory_gb: 0
