@@ -1,6 +1,5 @@
 """The rows of one file, each with its origin. A blank row is `None`."""
 
-import csv
 import io
 import json
 import lzma
@@ -9,25 +8,23 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, count, islice
+from itertools import chain, count
 from pathlib import Path, PurePath
 from typing import IO, Any
 
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
+from foredraft.data.cells import with_messages
 from foredraft.data.layouts import PROMPT_COLUMNS, fold
+from foredraft.data.lines import MAX_LINE_CHARACTERS, TOO_LONG, Rows, checked, read_lines
+from foredraft.data.plain_text import text_rows
+from foredraft.data.tables import table_rows
 from foredraft.models.errors import ForedraftError, first_line
 
 File = Path | zipfile.Path
-Rows = Iterator[tuple[str, Any]]
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
-MAX_ROW_BYTES = 1_000_000
-TOO_LONG = "the row has more than 1 MB of text; shorten or remove it"
-# Reading stops here, so a huge line is never held. A JSON escape takes up to six characters for a byte.
-MAX_LINE_CHARACTERS = 8 * MAX_ROW_BYTES
-HEADER_SEARCH_LINES = 20
 NOT_SPACE = re.compile(r"\S")
 
 
@@ -42,19 +39,19 @@ def read_rows(file: File, *, key: str, column: str | None, dropped: Counter[str]
     try:
         with file.open("rb") as raw, compr[infer_compression(file.name)](raw, mode="rb") as stream:
             if suffix == ".parquet":
-                yield from _parquet_rows(stream, name)
+                yield from _parquet_rows(stream, name, column)
                 return
-            # Bad bytes are let through so that `_checked` can name their line.
+            # Bad bytes are let through so that `checked` can name their line.
             text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
             if suffix == ".json":
                 yield from _json_rows(text, name)
             elif suffix in (".csv", ".tsv"):
-                yield from _table_rows(_lines(text, name), name, key, column, dropped)
+                lines = read_lines(text, name)
+                yield from table_rows(lines, name, tsv=suffix == ".tsv", key=key, column=column, dropped=dropped)
             elif suffix == ".txt":
-                for number, line in enumerate(_lines(text, name), 1):
-                    yield f"{name}, line {number}", line.removesuffix("\n") if line.strip() else None
+                yield from text_rows(read_lines(text, name), name, column)
             else:
-                yield from _jsonl_rows(_lines(text, name), name)
+                yield from _jsonl_rows(read_lines(text, name), name)
     except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
         raise ForedraftError(f"{name}: cannot be read: {first_line(error)}") from None
 
@@ -68,22 +65,6 @@ def without_padding(row: dict[str, Any]) -> dict[str, Any]:
         return [strip(item) for item in value] if isinstance(value, list) else value
 
     return {name: strip(value) for name, value in row.items()}
-
-
-def _checked(text: str, name: str, line: int) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line += text.count("\n", 0, error.start)
-        raise ForedraftError(f"{name}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    return text
-
-
-def _lines(text: IO[str], name: str, first: int = 1) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), first):
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise ForedraftError(f"{name}, line {number}: {TOO_LONG}")
-        yield _checked(line, name, number)
 
 
 def _parsed(text: str, name: str, line: int) -> Any:
@@ -104,17 +85,17 @@ def _jsonl_rows(lines: Iterator[str], name: str) -> Rows:
 
 
 def _json_rows(text: IO[str], name: str) -> Rows:
-    head = _checked(text.read(MAX_LINE_CHARACTERS), name, 1)
+    head = checked(text.read(MAX_LINE_CHARACTERS), name, 1)
     if head.lstrip().startswith("["):
         yield from _array_rows(head, text, name)
         return
-    head += _checked(text.readline(MAX_LINE_CHARACTERS), name, head.count("\n") + 1)
+    head += checked(text.readline(MAX_LINE_CHARACTERS), name, head.count("\n") + 1)
     following = head.count("\n") + 1
     # `Dataset.to_json` and others write JSONL under this suffix.
     if re.match(r"\s*(\{.*\}[ \t]*\n\s*\{|\Z)", head):
-        yield from _jsonl_rows(chain(io.StringIO(head), _lines(text, name, following)), name)
+        yield from _jsonl_rows(chain(io.StringIO(head), read_lines(text, name, following)), name)
         return
-    document = _parsed(head + _checked(text.read(), name, following), name, 1)
+    document = _parsed(head + checked(text.read(), name, following), name, 1)
     if isinstance(document, dict):
         lists = [field for field, value in document.items() if isinstance(value, list)]
         is_row = (PROMPT_COLUMNS - {"prompts"}) & set(map(fold, document))
@@ -131,7 +112,7 @@ def _array_rows(window: str, text: IO[str], name: str) -> Rows:
         if more and len(window) - at <= MAX_LINE_CHARACTERS:
             line += window.count("\n", 0, at)
             more = text.read(MAX_LINE_CHARACTERS)
-            window, at = _checked(window[at:] + more, name, line), 0
+            window, at = checked(window[at:] + more, name, line), 0
         try:
             start = _after_space(window, at + 1)
             if window[at : at + 1] == "]" or (number == 1 and window[start : start + 1] == "]"):
@@ -156,7 +137,7 @@ def _after_space(text: str, at: int) -> int:
     return found.start() if (found := NOT_SPACE.search(text, at)) else len(text)
 
 
-def _parquet_rows(stream: IO[bytes], name: str) -> Rows:
+def _parquet_rows(stream: IO[bytes], name: str, column: str | None) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
@@ -164,50 +145,7 @@ def _parquet_rows(stream: IO[bytes], name: str) -> Rows:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         batches = file.iter_batches(batch_size=64, use_threads=False)
         for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield f"{name}, row {number}", without_padding(row)
+            origin = f"{name}, row {number}"
+            yield origin, with_messages(without_padding(row), origin, column)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise ForedraftError(f"{name}: not a valid Parquet file: {first_line(error)}") from None
-
-
-def _table_rows(lines: Iterator[str], name: str, key: str, column: str | None, dropped: Counter[str]) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    head = list(islice(lines, HEADER_SEARCH_LINES))
-    if not "".join(head).strip():
-        return
-    above, separator, header = _find_header(head, name, key, column)
-    if above:
-        dropped["line above the header"] += above
-    padded = f"{separator} " in head[above]  # only then is a space after the separator not the user's text
-    body = chain(head[above + 1 :], lines)
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=padded, strict=True)
-    while True:
-        origin = f"{name}, line {above + reader.line_num + 2}"
-        try:
-            cells = next(reader, None)
-        except csv.Error:
-            raise ForedraftError(f'{origin}: a quote is not closed; inside a quoted cell, write ""') from None
-        if cells is None:
-            return
-        if not "".join(cells).strip():
-            yield origin, None
-        elif len(cells) != len(header):
-            counts = f"the header has {len(header)} cells and this row has {len(cells)}"
-            raise ForedraftError(f"{origin}: {counts}; quote any text that contains {separator!r}")
-        else:
-            yield origin, {field: cell or None for field, cell in zip(header, cells, strict=True) if field}
-
-
-def _find_header(head: list[str], name: str, key: str, column: str | None) -> tuple[int, str, list[str]]:
-    """The first line and separator that give a prompt column. `csv.Sniffer` is misled by prose."""
-    wanted = {fold(column)} if column else PROMPT_COLUMNS
-    for index, line in enumerate(head):
-        # NUL stands for no separator: in a file of one column, commas and semicolons are text.
-        for separator in "\0,;\t|":
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            header = [fold(cell) for cell in cells]
-            if wanted.intersection(header):
-                if twice := [field for field, times in Counter(header).items() if field and times > 1]:
-                    raise ForedraftError(f"{name}, line {index + 1}: two columns are named {twice[0]!r}")
-                return index, separator, header
-    fix = f"add a header line, or name the column with {key}.column"
-    raise ForedraftError(f"{name}, line 1: no {column or 'prompt'!r} column in {head[0].strip()!r:.200}; {fix}")

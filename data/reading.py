@@ -2,21 +2,22 @@
 
 import os
 import re
-import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from foredraft.data.formats import MAX_ROW_BYTES, SUFFIXES, TOO_LONG, File, Rows, format_of, read_rows, without_padding
+from foredraft.data.cells import with_messages
+from foredraft.data.folders import prompt_files
+from foredraft.data.formats import SUFFIXES, read_rows, without_padding
 from foredraft.data.layouts import PROMPT_COLUMNS, Conversation, UnusableRow, fold, to_conversation
-from foredraft.models.errors import ForedraftError, first_line
+from foredraft.data.lines import MAX_ROW_BYTES, TOO_LONG, Rows
+from foredraft.models.errors import ForedraftError
 
 # OWNER/NAME:SUBSET. Given a bare name such as `json`, `datasets` would read the working folder.
 HUB_ID = re.compile(r"\w[\w-]*/[\w.-]+(:[^:/]+)?")
 PATH_SUFFIXES = (*SUFFIXES, ".gz", ".bz2", ".xz", ".zst", ".zip")
-SPLITS = {"train", "validation", "valid", "val", "dev", "test"}
-METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # as `datasets` writes it
+MOST_HUB_COLUMNS = 1000
 
 
 def read_conversations(
@@ -30,10 +31,11 @@ def read_conversations(
     source = os.fspath(source)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if source and os.path.exists(path):  # noqa: PTH110 (pathlib's raises inside a forbidden folder)
-        files = _prompt_files(path, key, split.lower(), dropped)
+        files = prompt_files(path, key, split.lower(), dropped)
         parts = [(str(file), read_rows(file, key=key, column=column, dropped=dropped)) for file in files]
     elif HUB_ID.fullmatch(source) and not source.lower().endswith(PATH_SUFFIXES):
-        parts = [(source, _hub_rows(source, key, split))]
+        rows = ((origin, with_messages(row, origin, column)) for origin, row in _hub_rows(source, key, split))
+        parts = [(source, rows)]
     else:
         raise ForedraftError(f"{key}.path={source}: no such file or folder")
     return (found for name, rows in parts for found in _conversations(rows, name, key, column, dropped))
@@ -78,42 +80,6 @@ def _text_bytes(value: Any) -> int:
     return len(value.encode()) if isinstance(value, str) else 0
 
 
-def _prompt_files(path: Path, key: str, split: str, dropped: Counter[str]) -> list[File]:
-    try:
-        found = list(_walk(path))
-    except (OSError, zipfile.BadZipFile) as error:
-        raise ForedraftError(f"{path}: cannot be read: {first_line(error)}") from None
-    known = [file for file in found if format_of(file.name) in SUFFIXES and (file == path or file.name not in METADATA)]
-    if not known:
-        raise ForedraftError(f"{key}.path={path}: expected a file ending in {', '.join(SUFFIXES)}")
-
-    def splits(file: File) -> set[str]:
-        below = str(file).removeprefix(str(path)).lower()
-        return {name for name in {*SPLITS, split} if re.search(f"(?<![a-z]){re.escape(name)}(?![a-z])", below)}
-
-    # A downloaded data set keeps its splits side by side, and its test rows must not be trained on.
-    named = set().union(*map(splits, known))
-    if len(named) > 1 and split not in named:
-        raise ForedraftError(f"{path}: set {key}.split to one of {', '.join(sorted(named))}")
-    files = [file for file in known if len(named) < 2 or split in (splits(file) or {split})]
-    dropped += Counter(
-        {"file of another format": len(found) - len(known), "file of another split": len(known) - len(files)}
-    )
-    return files
-
-
-def _walk(path: File) -> Iterator[File]:
-    if isinstance(path, Path) and path.suffix.lower() == ".zip" and path.is_file():
-        path = zipfile.Path(path)
-    if not path.is_dir():
-        yield path
-        return
-    children: Iterator[File] = path.iterdir()
-    for child in sorted(children, key=lambda child: (child.name.lower(), child.name)):
-        if not child.name.startswith((".", "__MACOSX")):
-            yield from _walk(child)
-
-
 def _hub_rows(source: str, key: str, split: str) -> Rows:
     import datasets
 
@@ -121,7 +87,12 @@ def _hub_rows(source: str, key: str, split: str) -> Rows:
     name, _, subset = source.partition(":")
     number = 0
     try:
-        rows = datasets.load_dataset(name, subset or None, split=split, streaming=True)
+        builder = datasets.load_dataset_builder(name, subset or None)
+        if builder.name == "csv" and builder.config.features is None:
+            # pandas would read `NA` as an empty cell and `007` as 7. It takes a converter by its column's number.
+            builder.config.na_filter = False
+            builder.config.converters = dict.fromkeys(range(MOST_HUB_COLUMNS), lambda cell: cell or None)
+        rows = builder.as_streaming_dataset(split)
         if rows.features:  # images and audio would be fetched and decoded, by packages that may be missing
             media = {field.name for field in rows.features.arrow_schema if "bytes: binary" in str(field.type)}
             rows = rows.select_columns([each for each in rows.features if each not in media - PROMPT_COLUMNS])

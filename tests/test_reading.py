@@ -1,5 +1,7 @@
 import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
 import sys
@@ -12,7 +14,7 @@ from random import Random
 import pyarrow.parquet
 import pytest
 
-from foredraft.data import formats
+from foredraft.data import formats, lines
 from foredraft.data.reading import read_conversations
 from foredraft.models.errors import ForedraftError
 
@@ -25,7 +27,7 @@ def jsonl(*rows):
 
 
 def table(separator):
-    return "".join(f"1{separator}{line}\n" for line in ["Prompt", *CSV.split("\n")[:-1]])
+    return "".join(f"id{separator}{line}\n" for line in ["Prompt", *CSV.split("\n")[:-1]])
 
 
 def user(text):
@@ -73,6 +75,8 @@ FILES = {
     "semicolon.csv": "sep=;\nMy prompts;\n\n" + table(";") + ";\n",
     "padded.csv": table(", "),
     "tab.tsv": table("\t"),
+    "titled-column.csv": "My prompts\n\nprompt\n" + CSV,
+    "commented-column.csv": "sep=,\n# Exported: Monday, by Al\nquestion\n" + CSV,
 }
 
 
@@ -81,6 +85,132 @@ FILES = {
 def test_same_prompts_however_saved(write, name, windows):
     content = "\ufeff" + FILES[name].replace("\n", "\r\n") if windows else FILES[name]
     assert [found.messages for found in read(write(name, content))] == [[user(text)] for text in PROMPTS]
+
+
+def saved(rows, separator=","):
+    """As Excel and pandas write a table."""
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Prompts,,\n",
+        "Prompts\n",
+        ",Questions,\n",
+        ",Text,\n,,\n",
+        "Text,,\nExported,Monday,\n",
+        "Query,,\nProblem,,\n",
+        "By,Al,on,Monday\n\n",
+        "# by,Al,on,Monday\n",
+    ],
+)
+def test_a_title_is_not_the_header(write, title, separator):
+    content = (title + "id,prompt,category\n1,Why?,chat\n2,question,math\n").replace(",", separator)
+    dropped = Counter()
+    found = read(write("p.csv", content), dropped)
+    assert [(row.messages, row.category) for row in found] == [([user("Why?")], "chat"), ([user("question")], "math")]
+    assert dropped == {"line above the header": title.count("\n")}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("p.csv", "question\nWhy?\nquestion\n\ntext\nHow?", ["Why?", "question", "text", "How?"]),
+        ("p.csv", "id,question\na,question\nb,Why?", ["question", "Why?"]),
+        ("p.csv", ",prompt\n0,question\n1,Why?", ["question", "Why?"]),
+        ("p.csv", "prompt,,\na,,\nb,note,\nc,,", ["a", "b", "c"]),
+        ("p.csv", "prompt\nHello, you\nHi, there\nAdd 1,000", ["Hello, you", "Hi, there", "Add 1,000"]),
+        ("p.csv", "id,prompt\n1,a\n\ufeffid,prompt\n2,b", ["a", "b"]),
+        ("p.csv", "|id|prompt|\n|---|:---|\n|1|a|", ["a"]),
+        ("p.csv", 'id\tprompt\n1\t"a\n2\tb"', ["a\n2\tb"]),
+        ("p.tsv", 'id\tprompt\n1\tA 5" nail\n2\tSay "hi"', ['A 5" nail', 'Say "hi"']),
+        ("p.tsv", 'id\tprompt\n1\t"def f():\n\treturn 1\n"\n2\tb', ["def f():\n\treturn 1\n", "b"]),
+        ("p.tsv", 'prompt\tid\n"a\nb"\t1', ["a\nb"]),
+        ("p.txt", "Fix:\tx = 1\nquestion\n\tb\n\tc", ["Fix:\tx = 1", "question", "\tb", "\tc"]),
+        ("p.txt", '{"a": 1}\nf(a,b)\ng(c,d)', ['{"a": 1}', "f(a,b)", "g(c,d)"]),
+    ],
+)
+def test_cells_that_resemble_structure_are_read_as_written(write, name, content, prompts):
+    assert texts(read(write(name, content))) == prompts
+
+
+@pytest.mark.parametrize(
+    ("content", "doubt", "column", "prompts"),
+    [
+        ("id,frage,kind\na,Why,question\nb,How,task", "line 2: .* a row of data", "frage", ["Why", "How"]),
+        ("frage,kind\n\nWhy,question\n\nHow,task", "line 3: .* a row of data", "frage", ["Why", "How"]),
+        ("frage\nWhy\nquestion\nHow", "line 3: .* a row of data", "frage", ["Why", "question", "How"]),
+        ("My list\nprompt\nWhy", "line 2: .* a row of data", "prompt", ["Why"]),
+        ("1,Why,question\n2,How,task", "line 1: .* a row of data", "question", ["task"]),
+        ("Why?,question\nHow?,task", "line 1: .* a row of data", "question", ["task"]),
+        ("Prompts\n\nquestion\nWhy", "line 1: .* a title above a header on line 3", "question", ["Why"]),
+        ("Prompts\nid, prompt\n1, Why", "line 1: .* a title above a header on line 2", "prompt", ["Why"]),
+        ("text,\nquestion,0\nWhy,1", "line 1: .* a title above a header on line 2", "text", ["question", "Why"]),
+        ("Prompts,\nid,frage\n1,Why", "line 1: .* a title, since", "frage", ["Why"]),
+        ("Prompts\nid;frage\n1;Why", "line 1: .* a title, since", "frage", ["Why"]),
+    ],
+)
+def test_a_doubtful_header_is_refused_until_the_column_is_named(write, content, doubt, column, prompts):
+    with pytest.raises(ForedraftError, match=rf"p\.csv, {doubt}.* set eval\.column="):
+        read(write("p.csv", content))
+    assert texts(read("p.csv", column=column)) == prompts
+
+
+CHAT = [user('Say "hi",\nthen stop'), assistant("hi")]
+
+
+@pytest.mark.parametrize("name", ["p.csv", "p.tsv", "p.parquet"])
+@pytest.mark.parametrize(
+    ("row", "column", "messages"),
+    [
+        ({"messages": json.dumps(CHAT)}, None, CHAT),
+        ({"Prompt": json.dumps(CHAT, indent=1), "text": repr(CHAT)}, None, CHAT),
+        ({"text": json.dumps(CHAT)}, None, CHAT),
+        ({"chat": json.dumps(CHAT), "prompt": "other"}, "chat", CHAT),
+        ({"prompt": json.dumps(CHAT[:1]), "completion": json.dumps(CHAT[1:])}, None, CHAT),
+        ({"instruction": "Shorten", "input": json.dumps(CHAT)}, None, [user(f"Shorten\n\n{json.dumps(CHAT)}")]),
+        ({"prompt": f"{json.dumps(CHAT)} Valid?"}, None, [user(f"{json.dumps(CHAT)} Valid?")]),
+        ({"prompt": '[{"name": "Al", "role": "cook"}]'}, None, [user('[{"name": "Al", "role": "cook"}]')]),
+    ],
+)
+def test_a_cell_of_json_messages_is_a_conversation(write, name, row, column, messages):
+    row = {"id": "1"} | row
+    if name.endswith(".parquet"):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), name)
+    else:
+        write(name, saved([row, row.values()], "\t" if name.endswith(".tsv") else ","))
+    assert [found.messages for found in read(name, column=column)] == [messages]
+
+
+def test_a_line_of_json_messages_is_a_conversation(write):
+    assert [found.messages for found in read(write("p.txt", f"a\n{json.dumps(CHAT)}"))] == [[user("a")], CHAT]
+
+
+def test_files_about_the_data_are_not_prompts(write):
+    about = ["README.txt", "docs/Read me_de.TXT", "LICENSE-DATA.txt", "licence.txt", "requirements.txt"]
+    for name in about:
+        write(f"set/{name}", "This data set holds prompts.")
+    write("set/metadata.json", '{"labels": ["chat", "math"]}')
+    with pytest.raises(ForedraftError, match=r"expected a file ending in .* which is about the data"):
+        read("set")
+    write("set/a.jsonl", jsonl("a"))
+    write("set/license_questions.txt", "b")
+    dropped = Counter()
+    assert texts(read("set", dropped)) == ["a", "b"]
+    assert dropped == {"file about the data": 6}
+    assert texts(read("set/README.txt")) == ["This data set holds prompts."]
+
+
+def test_loose_text_beside_splits_of_another_format_is_refused(write):
+    write("set/train.jsonl", jsonl("a"))
+    write("set/train-more.csv", "prompt\nb")
+    write("set/labels.txt", "chat")
+    with pytest.raises(ForedraftError, match=r"labels\.txt: may be notes.* put 'train' in its name"):
+        read("set")
 
 
 @pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("BZ2", bz2), ("xz", lzma)])
@@ -195,7 +325,8 @@ def test_rows_past_those_taken_are_not_read(write):
 
 @pytest.mark.parametrize("save", [json.dumps, lambda rows: json.dumps(rows, indent=2), lambda rows: jsonl(*rows)])
 def test_json_is_read_through_a_window(write, monkeypatch, save):
-    monkeypatch.setattr(formats, "MAX_LINE_CHARACTERS", 200)
+    for module in formats, lines:
+        monkeypatch.setattr(module, "MAX_LINE_CHARACTERS", 200)
     random, peaks = Random(0), []
     for count in 400, 4000:
         prompts = ["a" + "".join(random.choices('ab],"{ \n', k=random.randint(0, 60))) for _ in range(count)]
@@ -232,6 +363,24 @@ BROKEN = {
     "twice.csv": ("prompt,Prompt\na,b\n", ", line 1: two columns are named 'prompt'"),
     "ragged.csv": ('id,prompt\n1,"a\nb"\n2,c, d\n', ", line 4: the header has 2 cells and this row has 3"),
     "quote.csv": ('prompt\na\n"b\nc\n', ", line 3: a quote is not closed"),
+    "stray.tsv": ('id\tprompt\n1\t"a\n2\tb\n3\tc"\n4\td\n', ", line 2: a quote joins 3 lines"),
+    "stray-first.tsv": ('prompt\tid\na\t1\n"b\t2\nc"\t3\n', ", line 3: a quote joins 2 lines"),
+    "stray-lone.tsv": ('prompt\n"a\nb\nc"\n', ", line 2: a quote joins 3 lines"),
+    "quoted.tsv": ('id\tprompt\n1\t"Hi," she said\n', ", line 2: a quote is not closed at the end of its cell"),
+    "fenced.csv": ("```csv\nprompt\na\n```\n", ", line 2: 'prompt' may be a row of data"),
+    "python.csv": (saved([["prompt"], [repr(CHAT)]]), "write them with json.dumps"),
+    "object.csv": (saved([["prompt"], [json.dumps({"messages": CHAT})]]), "should be text, found {'messages'"),
+    "cut-cell.csv": (saved([["prompt"], [json.dumps(CHAT)[:-9]]]), ", line 2: the messages"),
+    "tabs.txt": ("1\tWhy?\n2\tHow?\n", ": tabs divide its lines into columns; name the file .tsv"),
+    "titled.txt": ('Report\nid\tprompt\n1\t"a\nb\nc\nd"\n', ": tabs divide its lines"),
+    "commas.txt": ("Report\nid,prompt\n1,a\n2,b\n", ": this is a table with a header; name the file .csv"),
+    "rows.txt": (JSONL, ": this is JSON; name the file .json"),
+    "array.txt": (json.dumps(PROMPTS, indent=1), ": this is JSON"),
+    "zeros.txt": ("a\n" + "\0" * 4096, ", line 2: a NUL byte"),
+    **{
+        f"utf-16.{suffix}": ("prompt\na".encode("utf-16-le"), ", line 1: a NUL byte")
+        for suffix in ("txt", "csv", "tsv", "jsonl", "json")
+    },
     "long.csv": ("prompt\n" + "é" * 500_001, ", line 2: the row has more than 1 MB"),
     "huge.jsonl": ("x" * 9_000_000, ", line 1: the row has more than 1 MB"),
     "cut.txt.gz": (gzip.compress(b"prompt" * 99)[:-12], ": cannot be read"),
@@ -295,6 +444,13 @@ def test_a_hub_data_set_gives_the_conversations_of_its_file(hub):
     (hub / "chat.jsonl").write_text(jsonl(*({"messages": [user("007"), turn]} for turn in (call, other))))
     streamed, local = read("owner/set-v1.5:en", split="test"), read(hub / "chat.jsonl")
     assert [each.messages for each in streamed] == [each.messages for each in local]
+
+
+def test_a_csv_on_the_hub_is_read_as_written(hub):
+    rows = [["prompt", "answer"], ["NA", "007"], ["", "1"], [json.dumps(CHAT), ""]]
+    (hub / "rows.csv").write_text(saved(rows))
+    found = read("owner/set-v1.5:en", split="test")
+    assert [each.messages for each in found] == [[user("NA"), assistant("007")], CHAT]
 
 
 def test_a_stream_that_breaks_says_where(hub):
