@@ -60,7 +60,8 @@ def pass_bytes(
     read = size * (2 * taps + hidden) + 4 * (taps + 2 * drafter.state_width())
     columns = min(len(drafter.vocabulary), (objective.vocabulary or math.inf) + anchors * RARE_LABELS)
     chunk = min(CHUNK_LOGITS["cpu"] if cpu else LARGE_CHUNK_LOGITS, anchors * columns)
-    loss = size * (anchors * columns + 3 * chunk + 2 * columns * hidden)
+    # The teacher's probabilities and the head are in the dtype. A chunk's softmax and the head's gradient are not.
+    loss = size * (anchors * columns + columns * hidden) + 4 * (3 * chunk + columns * hidden)
     casts = size * sum(each.numel() for each in drafter.parameters() if each.requires_grad)
     return anchors * chain + tokens * read + loss + casts
 

@@ -70,13 +70,13 @@ class Joint(nn.Module):
             state = self.target.model(tokens[None], position_ids=positions[None], use_cache=False).last_hidden_state[0]
         states = state.split([len(text) - 1 for text in texts])
 
-        cast, rows = head.to(dtype), max(1, CHUNK_LOGITS // len(head))
+        rows = max(1, CHUNK_LOGITS // len(head))
         answering = torch.cat([own[-len(sample.answer) :] for own, sample in zip(states, samples, strict=True)])
         labels = torch.tensor([token for sample in samples for token in sample.answer], device=head.device)
         parts = zip(answering.to(dtype).split(rows), labels.split(rows), strict=True)
-        own = torch.stack([checkpoint(_cross_entropy, cast, *part, use_reentrant=False) for part in parts]).sum()
+        own = torch.stack([checkpoint(_cross_entropy, head, *part, use_reentrant=False) for part in parts]).sum()
 
-        self.unroll.teacher_head = cast.detach()
+        self.unroll.teacher_head = head.detach().to(dtype)
         drafted = self.unroll(pack(samples, [(each.detach(), each) for each in states]))
         return JointSums(own + self.weight * drafted.loss, drafted.accepted, drafted.passes, own.detach())
 
@@ -112,4 +112,5 @@ def validate_pair(
 
 
 def _cross_entropy(head: Tensor, states: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy((states @ head.T).float(), labels, reduction="sum")
+    """Each chunk casts the head for itself, so that autograd sums the chunks' gradients in float32."""
+    return F.cross_entropy((states @ head.to(states.dtype).T).float(), labels, reduction="sum")

@@ -26,18 +26,20 @@ class HeadLoss:
     """Sums over any number of `add` calls. The gradients are worked out on the spot and attached in `total`."""
 
     def __init__(self, head: Tensor, teacher_head: Tensor, teacher: Tensor) -> None:
-        """Both heads are [columns, hidden]. The work is done in the dtype of the teacher's head.
+        """Both heads are [columns, hidden]. Products are in the dtype of the teacher's head, the rest in float32.
 
         Every depth learns from the same positions, so the target's distributions are made once, from `teacher`.
         """
         self.cast = head.detach().to(teacher_head.dtype)
-        self.learning = (head, torch.zeros_like(self.cast)) if head.requires_grad else None  # and its gradient
+        self.head = head
+        self.grad_head = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
         self.value = torch.zeros((), device=head.device)
         self.zero = torch.zeros((), device=head.device)  # has the loss's gradient, but not its value
-        self.rows = max(1, CHUNK_LOGITS.get(head.device.type, LARGE_CHUNK_LOGITS) // len(head))
+        self.chunk_size = CHUNK_LOGITS.get(head.device.type, LARGE_CHUNK_LOGITS)
+        self.rows = max(1, self.chunk_size // len(head))
         self.p = teacher_head.new_empty(len(teacher), len(head))
         for states, p in zip(teacher.split(self.rows), self.p.split(self.rows), strict=True):
-            p.copy_((states.to(p.dtype) @ teacher_head.T).softmax(-1, dtype=p.dtype))
+            p.copy_((states.to(p.dtype) @ teacher_head.T).softmax(-1, dtype=torch.float32))
         self.best = argmax(self.p)
 
     def add(self, hidden: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
@@ -49,20 +51,39 @@ class HeadLoss:
         return torch.cat(agrees)
 
     def _chunk(self, hidden: Tensor, positions: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        log_q, p = (hidden @ self.cast.T).log_softmax(-1, dtype=hidden.dtype), self.p.index_select(0, positions)
+        log_q = (hidden @ self.cast.T).log_softmax(-1, dtype=torch.float32)
+        p = self._teacher_probs(positions)
         agrees = argmax(log_q) == self.best[positions]
         self.value -= ((p * log_q).sum(-1, keepdim=True) * weights).sum()
-        error = log_q.exp_().sub_(p)
-        if self.learning:
-            self.learning[1].addmm_(error.T, (hidden * weights).to(error.dtype))
-        return (error @ self.cast).mul_(weights), agrees
+        grad_logits = log_q.exp_().sub_(p).to(hidden.dtype)  # rounded only once the two have cancelled
+        if self.grad_head is not None:
+            self._add_product(self.grad_head, grad_logits.T, (hidden * weights).to(hidden.dtype))
+        return (grad_logits @ self.cast).mul_(weights), agrees
+
+    def _teacher_probs(self, positions: Tensor) -> Tensor:
+        p = self.p.index_select(0, positions)
+        if p.dtype == torch.float32:
+            return p
+        # bfloat16 stores 0.999 as 1. The small probabilities keep their precision, and the sum restores the large one.
+        p = p.float()
+        return p.div_(p.sum(-1, keepdim=True))
+
+    def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        """`total` is in float32, because a bfloat16 sum stops growing after a few hundred terms."""
+        if left.dtype == total.dtype:
+            total.addmm_(left, right)
+            return
+        rows = max(1, self.chunk_size // total.shape[1])  # or the product would be as large as the head
+        for total_part, left_part in zip(total.split(rows), left.split(rows), strict=True):
+            total_part.add_(left_part @ right)
 
     def total(self) -> Tensor:
-        return self.value + self.zero + (_Given.apply(*self.learning) if self.learning else 0)
+        value = self.value + self.zero
+        return value if self.grad_head is None else value + _Given.apply(self.head, self.grad_head)
 
 
 class _Given(torch.autograd.Function):
-    """Zero, with the given gradient."""
+    """Injects a precomputed gradient into autograd. Its value is zero."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gradient: Tensor) -> Tensor:

@@ -60,7 +60,9 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, of_mixed: Tensor, of_mass: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         q, k, v, runs, mixed, mass = ctx.saved_tensors
-        of_q, of_k, of_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        of_q = torch.empty_like(q)
+        # An early key's gradient is a sum over all the tiles of its sample, too many for bfloat16.
+        of_k, of_v = torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
         shift = (of_mass - (of_mixed * mixed).sum(-1, keepdim=True, dtype=torch.float32)).to(q.dtype)
         for queries, keys in ctx.tiles:
             shares = _scores(q, k, runs, queries, keys).sub_(mass[:, queries]).exp_().to(q.dtype)
@@ -68,7 +70,7 @@ class _Tiled(torch.autograd.Function):
             of_q[:, queries] = of_scores @ k[:, keys]
             of_k[:, keys].add_(of_scores.mT @ q[:, queries])
             of_v[:, keys].add_(shares.mT @ of_mixed[:, queries])
-        return of_q, of_k, of_v, None, None
+        return of_q, of_k.to(k.dtype), of_v.to(v.dtype), None, None
 
 
 def _scores(q: Tensor, k: Tensor, runs: Tensor, queries: slice, keys: slice) -> Tensor:
