@@ -39,6 +39,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
         {"layers": 2, "taps": [1, 6], "mlp": 96, "qk_norm": True, **OLDER},
     ),
     "EAGLE-3, a window": ("vllm", {"layers": 1, "windows": [16]}),
+    "EAGLE-3, the last state alone, MLP biases": ("vllm", {"use_aux_hidden_state": False, "mlp_bias": True}),
     "MTP": ("vllm", {"kind": "mtp", "vocabulary": None}),
     "Medusa": ("vllm", {"kind": "medusa", "layers": 2}),
 }
@@ -64,7 +65,7 @@ def in_vllm(job: Job) -> Drafts:
         update(scheduler, proposed)
 
     # The model and its options are those of the command that the export printed.
-    _, _, model, *words = job["command"]
+    model, *words = job["arguments"]
     options = {flag[2:].replace("-", "_"): json.loads(text) for flag, text in zip(words[::2], words[1::2], strict=True)}
     small = {"max_model_len": 256, "max_num_seqs": 2, "kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.1}
     plain = {"enforce_eager": True, "enable_prefix_caching": False, "async_scheduling": False}
@@ -169,8 +170,9 @@ def make_job(name: str, checkpoint: str, format: str, out: Path, prompts: Any, l
 
     opened = Checkpoint(checkpoint)
     command = shlex.split(export_drafter(opened, format, out))
-    k = json.loads(command[4])["num_speculative_tokens"] if format == "vllm" else K
-    job = {"name": name, "format": format, "export": str(out), "target": opened.target.name, "command": command}
+    arguments = command[command.index("serve") + 1 :]
+    k = json.loads(arguments[2])["num_speculative_tokens"]
+    job = {"name": name, "format": format, "export": str(out), "target": opened.target.name, "arguments": arguments}
     return job | {"answers": in_foredraft(checkpoint, prompts, k, length)}
 
 

@@ -14,8 +14,10 @@ from torch import Tensor
 from foredraft.models.checkpoint import Checkpoint, describe_target
 from foredraft.models.drafter import TrainableDrafter
 from foredraft.models.errors import ForedraftError
+from foredraft.models.experts import FP8
 from foredraft.models.files import atomic, has_files, read_json, write_json
-from foredraft.models.runtimes import DEEPEST, DEFAULT_FORMAT, check_exportable, serve_command
+from foredraft.models.runtimes import DEEPEST, DEFAULT_FORMAT, check_exportable
+from foredraft.models.serving import serve_command
 
 CARD_FIGURES = ("k", "tokens_per_round", "hit_rate", "tokens_per_second", "speedup")
 
@@ -34,26 +36,31 @@ def export_drafter(checkpoint: Checkpoint, format: str | None, out: Path, k: int
     )
     k = min(k, DEEPEST.get(format, k), layout.deepest(checkpoint.settings) or k)
     check_free(out, checkpoint, format)
-    drafter = checkpoint.read(dtype=None)
+    # What FP8 stands for is exact only in float32.
+    in_fp8 = checkpoint.settings.kind == "mtp" and checkpoint.target.fp8_block
+    drafter = checkpoint.read(torch.float32 if in_fp8 else None)
+    quantised = layout.quantise(drafter, checkpoint.weights)
     command, logits = serve_command(drafter, format, out.resolve(), k), _probe(drafter)
     made = {"checkpoint": checkpoint.digest, "format": format, "target": describe_target(checkpoint.target)}
+    if conventions := layout.conventions(checkpoint.settings):
+        made["conventions"] = conventions
     config = layout.config(drafter, format, k) | {"foredraft": made}
     if _up_to_date(out, config, command):
-        del drafter
+        del drafter, quantised
         _compare(out, checkpoint, logits)
         return command
     with atomic(out) as partial:
         write_json(partial / "config.json", config)
         (partial / "README.md").write_text(_card(checkpoint, format, command), encoding="utf-8")
-        tensors = layout.tensors(drafter, format) | layout.extras(drafter, format, checkpoint.weights)
-        del drafter  # one drafter in memory at a time
+        tensors = layout.tensors(drafter, format) | layout.extras(drafter, format, checkpoint.weights) | quantised
+        del drafter, quantised  # one drafter in memory at a time
         _save(tensors, checkpoint, partial / "model.safetensors")
         _compare(partial, checkpoint, logits)
     return command
 
 
 def check_free(out: Path, checkpoint: Checkpoint | None, format: str | None) -> None:
-    """Refuse `out` unless it is empty, or holds this checkpoint's export in this format. None: no drafter exists yet."""
+    """`out` must be empty, or hold this checkpoint's export in this format. None: no drafter exists yet."""
     if out.is_file():
         raise ForedraftError(f"{out} is a file, not a folder: change out")
     if not has_files(out):
@@ -80,13 +87,14 @@ def _save(tensors: dict[str, Tensor], checkpoint: Checkpoint, path: Path) -> Non
     """Empties `tensors` as it goes. `save_file` would hold a drafter and its target's embedding and head at once."""
     kinds = {name: tensor.to("meta") for name, tensor in tensors.items()}
     for name in kinds.keys() & checkpoint.weights.keys():  # an imported tensor goes back in the type that it came in
-        kinds[name] = kinds[name].to(checkpoint.weights[name].dtype)
+        if FP8 not in (kinds[name].dtype, came := checkpoint.weights[name].dtype):  # a cast would lose FP8's scales
+            kinds[name] = kinds[name].to(came)
     kinds = dict(sorted(kinds.items(), key=lambda item: -item[1].itemsize))  # widest first, so that all are aligned
     with path.open("wb") as file:
         file.write(safetensors_header(kinds))
         for name, kind in kinds.items():
             for chunk in tensors.pop(name).split(1024):
-                if not chunk.isfinite().all():
+                if not chunk.float().isfinite().all():
                     raise ForedraftError(f"{checkpoint.label} holds values that are not finite, in what becomes {name}")
                 file.write(chunk.to(kind.dtype).contiguous().view(torch.uint8).numpy().data)
 
@@ -105,7 +113,10 @@ def safetensors_header(tensors: dict[str, Tensor]) -> bytes:
 
 def _compare(folder: Path, checkpoint: Checkpoint, logits: Tensor) -> None:
     """Through the import, which knows only what the files say."""
-    reloaded = _probe(Checkpoint(str(folder), checkpoint.target.name, "out").read(dtype=None))
+    export = Checkpoint(str(folder), checkpoint.target.name, "out")
+    if export.taps != checkpoint.taps:
+        raise ForedraftError(f"the export in {folder} does not read the taps of {checkpoint.label}")
+    reloaded = _probe(export.read(dtype=None))
     if reloaded.shape != logits.shape or not (reloaded - logits).abs().max() <= 1e-3 * logits.abs().max():
         raise ForedraftError(f"the export in {folder} does not give the logits of {checkpoint.label}")
 

@@ -14,6 +14,10 @@ LAYER = {"model_type": "llama", "vocab_size": 32, "hidden_size": 32, "intermedia
 LAYER |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "rms_norm_eps": 0.01}
 
 
+def tapped(config):
+    return config.get("eagle_config", {}).get("use_aux_hidden_state", True)
+
+
 def make(source, layer=(), speculators=False, prefix=None, embedding=None, dtype=torch.float32, **top):
     """The config and the tensors of a random drafter."""
     torch.manual_seed(2)
@@ -37,8 +41,13 @@ def make(source, layer=(), speculators=False, prefix=None, embedding=None, dtype
         for name, shape in shapes.items()
     }
     for name, shape in shapes.items():
-        if layer.get("attention_bias") and "self_attn" in name and name.endswith("_proj"):
+        key = "attention_bias" if "self_attn" in name else "mlp_bias"
+        if (name.endswith("_proj") and layer.get(key)) or (name == "fc" and top.get("bias")):
             tensors[f"{name}.bias"] = torch.randn(shape[0])
+    if top.get("bias"):  # SGLang's o_proj then has one too
+        tensors[f"{prefix}.self_attn.o_proj.bias"] = torch.zeros(hidden)
+    if not tapped(top):
+        del tensors["fc.weight"]
     if embedding:
         tensors["embed_tokens.weight"] = torch.randn(32, hidden) if embedding == "own" else source.embedding().clone()
     tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
@@ -73,6 +82,7 @@ def draft(config, weights, target, text, k):
     sizes = AutoConfig.for_model(**config.get("transformer_layer_config", config), attn_implementation="eager")
     weights = {name.replace("midlayer", "layers.0"): tensor.float() for name, tensor in weights.items()}
     attention, target = qwen3.Qwen3Attention if sizes.model_type == "qwen3" else llama.LlamaAttention, target.cpu()
+    mlp = qwen3.Qwen3MLP if sizes.model_type == "qwen3" else llama.LlamaMLP
     embedding = weights.get("embed_tokens.weight", target.model.embed_tokens.weight)
 
     def norm(name, x):
@@ -88,7 +98,9 @@ def draft(config, weights, target, text, k):
     taps = torch.cat([states[tap] for tap in config.get(TAPS) or nested or [2, 4, 5]], -1)
     taps = (norm("input_norm", taps) if config.get("norm_before_fc") else taps).split(32, -1)
     taps = [norm(f"fc_norm.{i}", tap) if config.get("fc_norm") else tap for i, tap in enumerate(taps)]
-    features, tokens = torch.cat(taps, -1) @ weights["fc.weight"].T, text[1:]
+    features, tokens = states[-1], text[1:]
+    if tapped(config):
+        features = F.linear(torch.cat(taps, -1), weights["fc.weight"], weights.get("fc.bias"))
     for _ in range(k):
         x, rows = features, len(tokens)
         rope = llama.LlamaRotaryEmbedding(sizes)(x, torch.arange(rows)[None])
@@ -103,7 +115,7 @@ def draft(config, weights, target, text, k):
             else:
                 entering = norm(f"{layer}.input_layernorm", x)
             x = x + module(attention(sizes, n), f"{layer}.self_attn")(entering, rope, mask)[0]
-            x = x + module(qwen3.Qwen3MLP(sizes), f"{layer}.mlp")(norm(f"{layer}.post_attention_layernorm", x))
+            x = x + module(mlp(sizes), f"{layer}.mlp")(norm(f"{layer}.post_attention_layernorm", x))
         column = int((norm("norm", x)[0, -1] @ weights["lm_head.weight"].T).argmax())
         tokens = [*tokens, column + (int(weights["d2t"][column]) if "d2t" in weights else 0)]
         features = torch.cat([features, (norm("norm", x) if config.get("norm_output") else x)[:, -1:]], 1)

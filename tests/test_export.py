@@ -139,6 +139,10 @@ def test_medusa_goes_out_with_a_whole_head_that_drafts_only_its_vocabulary(sourc
     )
     assert config["num_heads"] == 2
     assert json.loads(shlex.split(command)[-1])["num_speculative_tokens"] == 2
+    assert command.startswith("uvx --from vllm==0.32.0 vllm serve ")  # later releases have no Medusa
+    del config["medusa_fc_bias"]  # without it, vLLM drops the biases
+    unbiased = Checkpoint(published.write(tmp_path / "unbiased", config, weights)).read().blocks[0].layers[0]
+    assert unbiased.weight.any() and not unbiased.bias.any()
 
 
 @pytest.mark.parametrize(("kind", "format"), [(kind, each) for kind in LAYOUTS for each in LAYOUTS[kind].formats])
@@ -167,6 +171,11 @@ def test_naming_the_runtime_gives_a_drafter_that_it_takes(tmp_path, kind, format
         ("vllm-ascend", {"rope": LLAMA3}, "rope=null"),
         ("vllm", {"token_residual": True}, "token_residual=false"),
         ("vllm", {"layers": 2, "windows": [64, 0]}, "windows=null"),
+        ("vllm", {"qk_norm": True, "attention_bias": True}, "attention_bias=false"),
+        ("vllm", {"fc_bias": True}, "fc_bias=false"),
+        ("sglang", {"mlp_bias": True}, "mlp_bias=false"),
+        ("speculators", {"use_aux_hidden_state": False}, "use_aux_hidden_state=true"),
+        ("vllm", {"kind": "mtp", "taps": [8]}, "taps=null"),
         ("vllm", {"heads": 6}, "heads=4"),
         ("vllm", {"kind": "mtp", "layers": 2}, "layers=1"),
         ("vllm", {"kind": "mtp", "vocabulary": 8}, "vocabulary=null"),
@@ -238,11 +247,11 @@ def test_a_repeated_export_names_the_target_where_it_is_now(tmp_path, format):
     assert Checkpoint(str(out)).target.name == moved
 
 
-@pytest.mark.parametrize("wrong", [{"norm_output": False}, {"rope_parameters": LLAMA3}], ids=str)
+@pytest.mark.parametrize("wrong", [{"norm_output": False}, {"rope_parameters": LLAMA3}, {TAPS: [1, 4, 5]}], ids=str)
 def test_an_export_that_reloads_differently_leaves_nothing(source, tmp_path, monkeypatch, wrong):
     checkpoint, config = saved(source, tmp_path, norm_output=True), LAYOUTS["eagle3"].config
     monkeypatch.setattr(LAYOUTS["eagle3"], "config", lambda *arguments: config(*arguments) | wrong)
-    with pytest.raises(ForedraftError, match="does not give the logits"):
+    with pytest.raises(ForedraftError, match=r"does not (give the logits|read the taps)"):
         export_drafter(checkpoint, "vllm", tmp_path / "export")
     assert [path.name for path in tmp_path.iterdir()] == ["drafter"]
 

@@ -45,6 +45,11 @@ CASES = {
         {},
         {"layer": {"attention_bias": True}, TAPS: [0, 7], "fc_norm": True, "draft_vocab_size": 32, "embedding": "own"},
     ),
+    "last state": (
+        "vllm",
+        {},
+        {"layer": {"mlp_bias": True}, "eagle_config": {TAPS: [], "use_aux_hidden_state": False}},
+    ),
     "speculators": (
         "speculators",
         {},
@@ -65,6 +70,14 @@ def test_an_import_drafts_the_same_tokens_and_goes_back_unchanged(source, tmp_pa
     exported, written = published.read(tmp_path / "out")
     torch.testing.assert_close(written, tensors, atol=0, rtol=0)
     assert_drafts_alike(checkpoint, exported, written)
+
+
+def test_a_bias_in_fc_is_computed_and_goes_back_to_sglang(source, tmp_path):
+    config, tensors = published.make(source, prefix="midlayer", bias=True)
+    checkpoint = Checkpoint(published.write(tmp_path / "in", config, tensors), source.name)
+    assert_drafts_alike(checkpoint, config, tensors)
+    export_drafter(checkpoint, "sglang", tmp_path / "out")
+    torch.testing.assert_close(published.read(tmp_path / "out")[1], tensors, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["mimo", "deepseek_v3", "glm4_moe"])
@@ -118,9 +131,9 @@ def test_every_missing_extra_or_misshapen_tensor_is_named(source, tmp_path):
     config, tensors = published.make(source, prefix="midlayer", norm_before_fc=True)
     faults = [({key: x for key, x in tensors.items() if key != name}, f"lacks the tensor {name}") for name in tensors]
     faults = [fault for fault in faults if not fault[1].endswith("t2d")]  # d2t says the same
-    faults += [(tensors | {name: tensor[1:]}, name) for name, tensor in tensors.items()]
-    faults += [(tensors | {"mask_hidden": torch.ones(1)}, "unknown tensor mask_hidden")]
-    faults += [(tensors | {"d2t": tensors["d2t"] - 1}, "keep different tokens")]
+    faults += [(tensors | {name: tensor[1:]}, name) for name, tensor in tensors.items() if name != "t2d"]
+    faults += [(tensors | {"midlayer.post_norm.weight": torch.ones(1)}, "unknown tensor midlayer.post_norm")]
+    faults += [(tensors | {"d2t": -torch.arange(16)}, "draft vocabulary")]
     for stored, message in faults:
         with pytest.raises(ForedraftError, match=message):
             Checkpoint(published.write(tmp_path, config, stored), source.name)
@@ -133,8 +146,10 @@ def test_every_missing_extra_or_misshapen_tensor_is_named(source, tmp_path):
         ({"target_hidden_size": 64}, "another target: one with hidden_size 64"),
         ({TAPS: [2, 16, 29]}, "another target: its taps"),
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),
-        ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state=False"),
-        ({"model_type": "deepseek_v3"}, "layers of type deepseek_v3"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"rope_is_neox_style": False}, "rope_is_neox_style=False"),
+        ({"logit_scale": -1}, "logit_scale=-1"),
+        ({"architectures": ["Eagle3DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}, "type Eagle3DeepseekV3"),
         ({"speculators_model_type": "dflash"}, "no known format"),
         ({"num_hidden_layers": 10**5}, "too few tensors"),
         ({"num_attention_heads": "two"}, "config.json that cannot be used"),

@@ -26,10 +26,12 @@ from foredraft.inference.replay import record
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator import Speculator
 from foredraft.models import files
-from foredraft.models.checkpoint import Checkpoint, open_checkpoint
+from foredraft.models.checkpoint import Checkpoint, open_checkpoint, save_drafter
 from foredraft.models.errors import ForedraftError
+from foredraft.models.experts import dequantise
 from foredraft.models.export import export_drafter
 from foredraft.models.layouts import LAYOUTS
+from foredraft.models.layouts.fp8 import quantise
 from foredraft.models.layouts.mtp import NATIVE
 from foredraft.models.settings import DrafterSettings
 from foredraft.train.chains import Chains
@@ -88,6 +90,65 @@ def test_the_module_equals_transformers_layer(target):
     tokens, state = torch.randint(32, (2, 20), device=tiny.DEVICE), torch.randn(2, 20, 32, device=tiny.DEVICE)
     ours = run_cached(native(target), tokens, state)
     torch.testing.assert_close(ours, plain_mtp(target, tokens, state), atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_the_module_gets_and_feeds_back_the_states_that_it_does_in_vllm(target):
+    """MiMo hands over its last state before the norm, the others after it. Every module feeds back its normed one."""
+    drafter, verifier, text = native(target), tiny.verifier_for(target), [2, 5, 6, 7, 8]
+    verifier.configure(DecodeSettings(), drafter.taps)
+    normed, handed = verifier.features(text)
+    assert torch.equal(verifier.target.stack.norm(handed) if target.family == "mimo" else handed, normed)
+    rows = pack([Sample(text[:2], [*text[2:], 9])], [(normed, handed)])
+    step = drafter(rows.tokens[None], rows.taps[None], Chains(rows, 1))
+    assert torch.equal(step.state, step.hidden)
+
+
+@pytest.mark.parametrize("format", ["vllm", "sglang"])
+def test_an_export_of_release_0_3_0_is_run_as_it_was_trained(target, tmp_path, format):
+    export_drafter(Checkpoint(target.name), "vllm", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["foredraft"]["conventions"]
+    config["foredraft"]["format"] = format
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    settings = Checkpoint(str(tmp_path)).settings
+    assert settings.taps is None
+    assert settings.norm_output == (format == "sglang" or target.family != "glm4_moe")
+    assert settings.blank_first == (format == "vllm" or target.family == "mimo")
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "mimo"])
+def test_beside_an_fp8_target_the_module_goes_out_in_fp8(tmp_path, family):
+    families.make_with_mtp(tmp_path / "target", family)
+    target, _ = families.quantise(tmp_path / "target")
+    if family == "mimo":  # no runtime quantises the join
+        join = "model.mtp_layers.0.input_proj.weight"
+        wide = target.weights.tensor(join)
+        target = families.edit(target.name, lambda x: (x.update({join: wide}), x.pop(f"{join}_scale_inv")))
+    module = {name: x for name, x in stored(target).items() if name.startswith(("model.mtp", "model.layers.8."))}
+    export_drafter(Checkpoint(target.name), "vllm", tmp_path / "unchanged")
+    written = load_file(tmp_path / "unchanged" / "model.safetensors")
+    assert all(torch.equal(written[name].view(torch.uint8), x.view(torch.uint8)) for name, x in module.items())
+
+    torch.manual_seed(0)
+    drafter = Checkpoint(target.name).read()
+    for parameter in drafter.stack.parameters():
+        parameter.data += torch.randn_like(parameter) / 20
+    save_drafter(drafter, tmp_path / "trained", {}, {})
+    export_drafter(Checkpoint(str(tmp_path / "trained")), "vllm", tmp_path / "export")
+    export = Checkpoint(str(tmp_path / "export"))
+    assert export.config["quantization_config"] == target.weights.config["quantization_config"]
+    assert all(
+        (export.weights[name].dtype, export.weights[name].shape) == (x.dtype, x.shape) for name, x in module.items()
+    )
+    # Three bits of mantissa are off by a sixteenth at most.
+    torch.testing.assert_close(export.read().stored(), drafter.stored(), rtol=1 / 16, atol=1e-5)
+
+
+def test_scales_are_powers_of_two_where_the_targets_are():
+    weight, scales = quantise(torch.tensor([[700.0, 1, 0, 0], [2, 3, 0, 0], [56, 7, 448, 1]]), [2, 2], True)
+    assert scales[:, 0].tolist() == [2, 1 / 8]
+    assert dequantise(weight, scales, 2).tolist() == [[704, 1, 0, 0], [2, 3, 0, 0], [56, 7, 448, 1]]
 
 
 def test_a_missing_extra_or_misshapen_tensor_is_named(target, tmp_path):
@@ -176,13 +237,15 @@ def test_adapting_starts_at_the_source_and_moves_all_that_learns(target, prompts
     assert Checkpoint(str(tmp_path / "drafter")).read().settings == start.settings
 
 
-def test_adapting_for_sglang_gives_a_module_that_goes_there(prompts, tmp_path):
-    target = families.make_with_mtp(tmp_path / "target", "glm4_moe")
+@pytest.mark.parametrize("family", ["glm4_moe", "mimo"])
+def test_adapting_for_sglang_gives_a_module_that_goes_there(prompts, tmp_path, family):
+    target = families.make_with_mtp(tmp_path / "target", family)
     config = replace(tiny.config(target, tmp_path, prompts, steps=1), init=target.name, drafter=DrafterSettings())
     config.format, config.data.max_new_tokens = "sglang", 8
     before, after = Checkpoint(target.name), Checkpoint(str(stages.train(config)))
-    assert after.settings == replace(before.settings, norm_output=True, blank_first=False) != before.settings
-    assert "sglang.launch_server" in export_drafter(after, "sglang", tmp_path / "export")
+    assert after.settings == replace(before.settings, taps=None, blank_first=family == "mimo") != before.settings
+    assert export_drafter(after, "sglang", tmp_path / "export").startswith("sglang serve ")
+    assert Checkpoint(str(tmp_path / "export")).settings == after.settings
 
 
 def test_an_expert_without_rows_stays_as_it_is(prompts, tmp_path):

@@ -23,6 +23,9 @@ class Eagle3Settings(DrafterSettings):
     token_residual: bool = False  # the embedding also joins the residual stream, as in MTP; no other runtime has it
     qk_norm: bool = False
     attention_bias: bool = False
+    mlp_bias: bool = False
+    fc_bias: bool = False
+    use_aux_hidden_state: bool = True  # if not, it reads the normed last state as it is, and has no `fc`
     windows: list[int] | None = None  # how far back each layer looks; 0 is no limit
     own_embedding: bool = False  # frozen like the target's, but stored; only an imported one differs
     # Null takes the target's.
@@ -39,6 +42,10 @@ class Eagle3Settings(DrafterSettings):
         require(not self.native, "drafter.native", True, "false: only MTP has a native layer")
         require_at_least(1, "drafter", **{size: getattr(self, size) for size in SIZES if size != "eps"})
         require_at_least(0, "drafter", eps=self.eps)
+        if not self.use_aux_hidden_state:
+            for key in "taps", "hidden":
+                value = getattr(self, key)
+                require(value is None, f"drafter.{key}", value, "null without use_aux_hidden_state")
         if self.windows is not None:
             each = len(self.windows) == self.layers and min(self.windows) >= 0
             require(each, "drafter.windows", self.windows, "one number a layer, each 0 or more")
@@ -72,16 +79,19 @@ class Eagle3(TrainableDrafter):
         if sizes.hidden != tap:  # nothing of the target's fits
             self.embedding = nn.Embedding(sizes.vocabulary, sizes.hidden).requires_grad_(False)
             self.head = nn.Linear(sizes.hidden, len(vocabulary), bias=False)
-        self.joined_norm = norm(settings.norm_before_fc, len(self.taps) * tap)
-        self.tap_norms = nn.ModuleList(norm(settings.norm_taps, tap) for _ in self.taps)
-        self.fc = nn.Linear(len(self.taps) * tap, sizes.hidden, bias=False)
+        tapped = settings.use_aux_hidden_state
+        self.joined_norm = norm(tapped and settings.norm_before_fc, len(self.taps) * tap)
+        self.tap_norms = nn.ModuleList(norm(tapped and settings.norm_taps, tap) for _ in self.taps)
+        self.fc = nn.Linear(len(self.taps) * tap, sizes.hidden, bias=settings.fc_bias) if tapped else nn.Identity()
         self.embedding_norm = Norm(sizes.hidden, sizes.eps)
         self.token_skip = nn.Linear(sizes.hidden, sizes.hidden, bias=False) if settings.token_residual else None
         windows = settings.windows or [0] * settings.layers
         blocks = [Block(sizes, 0 if layer else sizes.hidden, window or None) for layer, window in enumerate(windows)]
         for block in blocks:
             block.q_norm, block.k_norm = (norm(settings.qk_norm, sizes.head_dim) for _ in "qk")
-            for projection in (block.qkv, block.out) if settings.attention_bias else ():
+            biased: list[Any] = [block.qkv, block.out] if settings.attention_bias else []
+            biased += [block.mlp.gate_up, block.mlp.down] if settings.mlp_bias else []
+            for projection in biased:
                 projection.bias = nn.Parameter(torch.zeros(projection.out_features))
         # The first layer's norm stands either before the residual branches off, or after.
         self.state_norm = norm(settings.norm_before_residual, sizes.hidden)
@@ -93,6 +103,8 @@ class Eagle3(TrainableDrafter):
 
     @staticmethod
     def choose_taps(settings: DrafterSettings, layers: int) -> tuple[int, ...]:
+        if not getattr(settings, "use_aux_hidden_state", True):
+            return (layers + 1,)
         if settings.taps is not None:
             require(settings.taps[-1] <= layers, "drafter.taps", settings.taps, f"at most {layers} each")
             return tuple(settings.taps)

@@ -26,9 +26,10 @@ class Mtp(TrainableDrafter):
 
     @staticmethod
     def choose_taps(settings: DrafterSettings, layers: int) -> tuple[int, ...]:
-        require(settings.taps is None, "drafter.taps", settings.taps, "null: MTP reads the normed last state")
+        choices = f"null for the normed last state, or [{layers}] for that state before its norm"
+        require(settings.taps in (None, [layers]), "drafter.taps", settings.taps, choices)
         require(settings.norm_taps, "drafter.norm_taps", False, "true: MTP always norms its input")
-        return (layers + 1,)
+        return (layers,) if settings.taps else (layers + 1,)
 
     def forward(self, tokens: Tensor, state: Tensor, context: Context) -> Step:
         embedded = self.embedding_norm(self.embedding(tokens).to(state.dtype))

@@ -1,43 +1,43 @@
 """EAGLE-3 in the plain format, of which SpecForge's is a spelling, and in that of speculators."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from foredraft.models.drafters.eagle3 import Eagle3, Eagle3Settings
 from foredraft.models.errors import ForedraftError
-from foredraft.models.layouts.layout import SIZE_KEYS, Found, Layout, check_target, layer_config
+from foredraft.models.layouts.eagle3_reading import (
+    EMBEDDING,
+    HEAD,
+    OPTIONS,
+    TAPS,
+    draft_vocabulary,
+    plain_name,
+    read_eagle3,
+    stated_config,
+)
+from foredraft.models.layouts.layout import Found, Layout, layer_config
 from foredraft.models.names import block_tensors
 from foredraft.models.source import Source
 from foredraft.models.weights import Weights
 
-log = logging.getLogger(__name__)
-
-TAPS, EMBEDDING = "eagle_aux_hidden_state_layer_ids", "embed_tokens.weight"
-OPTIONS = {
-    "norm_taps": "fc_norm",
-    "norm_output": "norm_output",
-    "norm_before_fc": "norm_before_fc",
-    "norm_before_residual": "norm_before_residual",
-}
-# Keys that change what a runtime computes, with the only value that we do.
-FIXED = {"hidden_act": "silu", "mlp_bias": False, "bias": False, "logit_scale": 1, "use_aux_hidden_state": True}
 # Settings that a runtime ignores, or fails on.
 LACKS = {
-    "sglang": ("norm_before_residual", "qk_norm", "attention_bias"),
-    "llama.cpp": ("norm_taps", "norm_output", "qk_norm", "attention_bias"),
-    "ssd": (*OPTIONS, "qk_norm", "attention_bias"),
+    "sglang": ("norm_before_residual", "qk_norm", "attention_bias", "mlp_bias"),
+    "llama.cpp": ("norm_taps", "norm_output", "qk_norm", "attention_bias", "mlp_bias"),
+    "ssd": (*OPTIONS, "qk_norm", "attention_bias", "mlp_bias"),
 }
 # Targets of which a runtime gives out no taps.
 UNTAPPED = {
-    "vllm": ("mixtral", "qwen2_moe", "glm4_moe", "mimo"),
+    **dict.fromkeys(["vllm", "speculators"], ("mixtral", "glm4_moe", "mimo")),
+    "vllm-ascend": ("mixtral", "qwen2_moe", "glm4_moe", "mimo"),
     "sglang": ("mixtral", "mimo"),
     "llama.cpp": ("qwen2", "qwen2_moe", "mimo", "deepseek_v3", "glm4_moe"),
 }
+# A file may have the biases of one group without those of the other.
+BIAS_GROUPS = (("q_proj.bias", "k_proj.bias", "v_proj.bias"), ("o_proj.bias",))
 
 
 class Eagle3Layout(Layout):
@@ -52,35 +52,7 @@ class Eagle3Layout(Layout):
         return weights.config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
 
     def read(self, weights: Weights, target: Source) -> Found:
-        nested = weights.config.get("eagle_config") or {}
-        top = weights.config | {key: value for key, value in nested.items() if key != TAPS}
-        layer = _layer(top, weights.label)
-        check_target(weights, target, vocabulary=layer.vocab_size)
-        check_target(weights, target, hidden=top.get("target_hidden_size") or layer.hidden_size)
-        # SGLang and SpecForge, who use the nested list, count a layer's output where all others count its input.
-        taps = sorted(top.get(TAPS) or [tap + 1 for tap in nested.get(TAPS) or ()])
-        sizes = {size: getattr(layer, key) for size, key in SIZE_KEYS.items()}
-        sliding = [kind == "sliding_attention" for kind in getattr(layer, "layer_types", None) or ()]
-        vocabulary = _vocabulary(weights, top.get("draft_vocab_size") or layer.vocab_size, layer.vocab_size)
-        stated: dict[str, Any] = {option: bool(top.get(key)) for option, key in OPTIONS.items()}
-        stated |= {size: value for size, value in sizes.items() if value != getattr(target.sizes, size)}
-        settings = Eagle3Settings(
-            layers=layer.num_hidden_layers,
-            vocabulary=len(vocabulary),
-            taps=taps or None,
-            **stated,
-            rope=None if layer.rope_parameters == target.config.rope_parameters else layer.rope_parameters,
-            windows=[layer.sliding_window * slides for slides in sliding] if any(sliding) else None,
-            qk_norm=layer.model_type == "qwen3",
-            attention_bias=layer.attention_bias,
-            own_embedding=sizes["hidden"] != target.sizes.hidden or _embeds_otherwise(weights, target),
-        )
-        if settings.own_embedding and "speculators_config" in top and not top.get("embed_requires_grad"):
-            log.warning("%s has another embedding than %s: is that its target?", weights.label, target.name)
-        spelled = any(name.startswith(("midlayer.", "layers.1.hidden_norm.")) for name in weights)
-        derived = {"d2t", "t2d", "verifier_norm.weight", "verifier_lm_head.weight"}
-        names = set(weights) - derived - (set() if settings.own_embedding else {EMBEDDING})
-        return Found(settings, vocabulary, "sglang" if spelled else "vllm", names)
+        return read_eagle3(weights, target)
 
     def tensors(self, drafter: Eagle3, format: str) -> dict[str, Tensor]:
         blocks, specforge = drafter.stack.blocks, format in ("sglang", "ssd")
@@ -104,6 +76,24 @@ class Eagle3Layout(Layout):
             tensors |= module.state_dict(prefix=f"{name}.")
         return tensors
 
+    def expected(self, drafter: Eagle3, found: Found) -> dict[str, Tensor]:
+        held = {plain_name(name): name for name in found.names}
+        absent = [group for group in BIAS_GROUPS if not any(name.endswith(group) for name in held)]
+        optional = [suffix for group in absent for suffix in group]  # they stay zero
+        if HEAD not in held and _fits_targets_head(drafter):
+            optional.append(HEAD)
+        views = self.tensors(drafter, found.format).items()
+        return {held.get(plain_name(name), name): view for name, view in views if not name.endswith(tuple(optional))}
+
+    def fill(self, drafter: Eagle3, found: Found, weights: Weights) -> None:
+        super().fill(drafter, found, weights)
+        head, tokens = drafter.head.weight, draft_vocabulary(weights, drafter.source)
+        if HEAD not in map(plain_name, found.names):
+            head.copy_(drafter.source.head()[: len(head)])
+        elif not torch.equal(tokens, found.vocabulary):  # ours ascends, whatever the order of d2t
+            head.copy_(head[tokens.argsort()])
+        head.mul_(stated_config(weights).get("logit_scale", 1))
+
     def extras(self, drafter: Eagle3, format: str, origin: Weights) -> dict[str, Tensor]:
         extras: dict[str, Tensor] = {}
         kept = drafter.vocabulary
@@ -113,16 +103,23 @@ class Eagle3Layout(Layout):
         # Without an embedding, speculators takes zeros. The others take the target's, as training did.
         if not drafter.settings.own_embedding and (EMBEDDING in origin or format == "speculators"):
             extras[EMBEDDING] = origin[EMBEDDING] if EMBEDDING in origin else drafter.source.embedding()
+        if drafter.settings.fc_bias:  # SGLang's key for it also gives a bias to each o_proj
+            outputs = {name: view for name, view in self.tensors(drafter, format).items() if "o_proj" in name}
+            extras |= {name.replace("weight", "bias"): view.new_zeros(len(view)) for name, view in outputs.items()}
         return extras
 
     def config(self, drafter: Eagle3, format: str, k: int) -> dict[str, Any]:
-        settings, target, taps = drafter.settings, drafter.source, list(drafter.taps)
+        settings, target = drafter.settings, drafter.source
+        taps = list(drafter.taps) if settings.use_aux_hidden_state else []
         layer = {
             "model_type": "qwen3" if settings.qk_norm else "llama",
             **layer_config(drafter.stack.sizes, settings.rope_on(target), settings.layers, target),
             "attention_bias": settings.attention_bias,
-            "num_aux_hidden_states": len(taps),
+            "mlp_bias": settings.mlp_bias,
+            "num_aux_hidden_states": len(drafter.taps),
         }
+        if settings.fc_bias:
+            layer["bias"] = True
         if settings.windows:
             kinds = ["sliding_attention" if window else "full_attention" for window in settings.windows]
             layer |= {"use_sliding_window": True, "sliding_window": max(settings.windows), "layer_types": kinds}
@@ -134,7 +131,7 @@ class Eagle3Layout(Layout):
                 "architectures": ["Eagle3Qwen3ForCausalLM" if settings.qk_norm else "LlamaForCausalLMEagle3"],
                 **layer,
                 **top,
-                "eagle_config": {TAPS: [tap - 1 for tap in taps], "use_aux_hidden_state": True},
+                "eagle_config": {TAPS: [tap - 1 for tap in taps], "use_aux_hidden_state": bool(taps)},
             }
         return {
             "architectures": ["Eagle3DraftModel"],
@@ -155,13 +152,23 @@ class Eagle3Layout(Layout):
         family, sizes, rope = target.family, settings.sizes_on(target), settings.rope_on(target)
         if format == "ssd" and family != "llama":
             raise ForedraftError(f"format=ssd runs only Llama targets, and target.name={target.name} is {family}")
-        if family in UNTAPPED.get(format if format in UNTAPPED else "vllm", ()):
-            log.warning("The release of format=%s that we know runs no EAGLE-3 beside a %s target", format, family)
+        untapped = not settings.use_aux_hidden_state and format in ("vllm", "sglang")
+        # Even the last state is not to be had of MiMo, which vLLM hands over before its norm.
+        if family in UNTAPPED.get(format, ()) and (not untapped or family == "mimo"):
+            others = [f"format={other}" for other in ("vllm", "sglang") if family not in UNTAPPED[other]]
+            advice = " or ".join([*others, "drafter=mtp"])
+            raise ForedraftError(f"format={format} gives EAGLE-3 no taps of a {family} target: set {advice}")
         yield from ((option, False) for option in ("token_residual", *LACKS.get(format, ())))
+        if format != "sglang":
+            yield "fc_bias", False
+        if format not in ("vllm", "sglang"):
+            yield "use_aux_hidden_state", True
+        if settings.qk_norm:  # vLLM's Qwen3 layer drops the biases of o_proj and the MLP
+            yield from {"attention_bias": False, "mlp_bias": False}.items()
         if sizes.hidden % sizes.heads and not settings.qk_norm:  # transformers refuses such a Llama config
             fewer = [heads for heads in range(sizes.kv_heads, sizes.heads, sizes.kv_heads) if not sizes.hidden % heads]
             yield "heads", max(fewer, default=None)
-        if not _gives(format, Eagle3.choose_taps(settings, target.layers), target):
+        if settings.use_aux_hidden_state and not _gives(format, Eagle3.choose_taps(settings, target.layers), target):
             yield "taps", None
         # A config holds one length, and vLLM wants one kind of cache for all of a drafter's layers.
         if format in LACKS or len(set(settings.windows or ()) - ({0} if format == "speculators" else set())) > 1:
@@ -186,7 +193,9 @@ def _gives(format: str, taps: tuple[int, ...], target: Source) -> bool:
     if format == "sglang":
         # It skips `fc` for one tap, and for DeepSeek it guesses the numbering from the first.
         return len(taps) > 1 and taps[-1] < target.layers and (target.family != "deepseek_v3" or taps[0] == 2)
-    return format not in ("ssd", "llama.cpp") or (len(taps) == 3 and taps[-1] < target.layers)
+    if format in ("ssd", "llama.cpp"):
+        return len(taps) == 3 and taps[-1] < target.layers
+    return target.family != "deepseek_v3" or taps[0] > 0  # vLLM's DeepSeek fails on the embedding
 
 
 def _rotates(format: str, rope: dict[str, Any], target: Source) -> bool:
@@ -202,31 +211,7 @@ def _unscaled(target: Source) -> dict[str, Any]:
     return {"rope_type": "default", "rope_theta": target.config.rope_parameters["rope_theta"]}
 
 
-def _layer(top: dict[str, Any], label: str) -> Any:
-    """The config of the decoder layers, with the defaults that transformers gives it in every runtime."""
-    given = top.get("transformer_layer_config", top)
-    for key, value in (FIXED | top | given).items():
-        if key in FIXED and value != FIXED[key]:
-            raise ForedraftError(f"{label} has {key}={value} in its config.json; only {FIXED[key]} is supported")
-    if given.get("model_type", "llama") not in ("llama", "qwen3"):
-        raise ForedraftError(f"{label} has layers of type {given['model_type']}; supported are llama, qwen3")
-    return AutoConfig.for_model(**{"model_type": "llama"} | given)
-
-
-def _vocabulary(weights: Weights, size: int, whole: int) -> Tensor:
-    if size == whole and "d2t" not in weights:
-        return torch.arange(whole)
-    if list(weights["d2t"].shape) != [size]:
-        raise ForedraftError(f"{weights.label} has d2t of shape {list(weights['d2t'].shape)}, not {[size]}")
-    kept = weights["d2t"].long() + torch.arange(size)
-    if "t2d" in weights and not torch.equal(weights["t2d"].bool(), torch.isin(torch.arange(whole), kept)):
-        raise ForedraftError(f"{weights.label} has a t2d and a d2t that keep different tokens")
-    return kept
-
-
-def _embeds_otherwise(weights: Weights, target: Source) -> bool:
-    if EMBEDDING not in weights:
-        return False
-    own, targets = weights[EMBEDDING], target.embedding()
-    chunks = zip(own.split(4096), targets.split(4096), strict=True)
-    return own.shape != targets.shape or not all(torch.equal(ours, theirs.to(ours.dtype)) for ours, theirs in chunks)
+def _fits_targets_head(drafter: Eagle3) -> bool:
+    """Without a head of its own it gets the target's, of which vLLM takes the first rows whatever d2t says."""
+    kept = drafter.vocabulary
+    return drafter.settings.hidden is None and int(kept[-1]) == len(kept) - 1

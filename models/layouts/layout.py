@@ -53,6 +53,14 @@ class Layout:
     def fill(self, drafter: Any, found: Found, weights: Weights) -> None:
         weights.fill(self.expected(drafter, found))
 
+    def quantise(self, drafter: Any, origin: Weights) -> dict[str, Tensor]:
+        """The tensors that the runtime wants in FP8, and their scales. The drafter is rounded to match."""
+        return {}
+
+    def conventions(self, settings: Any) -> dict[str, Any]:
+        """Settings that the runtime's config has no keys for. An export notes them, for our import."""
+        return {}
+
     def extras(self, drafter: Any, format: str, origin: Weights) -> dict[str, Tensor]:
         """What else the runtime wants in the file. `origin` is where the drafter was read from."""
         return {}

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from foredraft.models.drafters.mtp import Mtp
 from foredraft.models.errors import ForedraftError
+from foredraft.models.experts import FP8, dequantise
+from foredraft.models.layouts.fp8 import quantise
 from foredraft.models.layouts.layout import Found, Layout, check_target, layer_config
 from foredraft.models.names import block_tensors, under
 from foredraft.models.settings import DrafterSettings
@@ -20,6 +22,7 @@ MIMO = "MiMoForCausalLM"
 DEEPSEEK_NAMES = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
 MIMO_NAMES = ("token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm")
 COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the target's tensors, which stand in for them
+CONVENTIONS = ("taps", "norm_output", "blank_first")  # how a module is run, which its weights do not say
 
 
 class MtpLayout(Layout):
@@ -41,8 +44,7 @@ class MtpLayout(Layout):
             raise ForedraftError(f"{weights.label} holds no MTP weights for target.name={target.name}")
         biases = {name for name in names if name.endswith("_proj.bias")}
         own = target.family in NATIVE or any(weights[name].any() for name in biases)
-        # The weights do not say how they are run. Our exports do, and otherwise vLLM's way counts.
-        run = _conventions(_family(target), config.get("foredraft", {}).get("format"))
+        run = _conventions_of(config.get("foredraft"), target)
         settings = DrafterSettings(kind="mtp", layers=1, vocabulary=None, native=own, **run)
         return Found(settings, torch.arange(target.sizes.vocabulary), "vllm", names if own else names - biases)
 
@@ -58,6 +60,27 @@ class MtpLayout(Layout):
         super().fill(drafter, found, weights)
         if _family(drafter.source) == "mimo":
             drafter.join.weight.data = _swapped_join(drafter)
+
+    def quantise(self, drafter: Mtp, origin: Weights) -> dict[str, Tensor]:
+        """The runtimes build the layer as they build the target's. Its join and its router are never in FP8."""
+        target, quantised = drafter.source, dict[str, Tensor]()
+        if not (block := target.fp8_block):
+            return quantised
+        power_of_two = target.weights.config["quantization_config"].get("scale_fmt") == "ue8m0"
+        for name, view in under(_prefix(target), block_tensors(drafter.stack.blocks[0])).items():
+            scale = f"{name}_scale_inv"
+            kept_wide = name in target.weights and scale not in target.weights  # in the target's own module
+            if view.ndim < 2 or name.endswith(".gate.weight") or kept_wide:
+                continue
+            if scale in origin and origin.fp8_block == block and origin[name].dtype == FP8:
+                quantised[name], quantised[scale] = origin[name], origin[scale]
+            else:
+                quantised[name], quantised[scale] = quantise(view, block, power_of_two)
+            view.copy_(dequantise(quantised[name], quantised[scale], block[0]))
+        return quantised
+
+    def conventions(self, settings: DrafterSettings) -> dict[str, Any]:
+        return {key: getattr(settings, key) for key in CONVENTIONS}
 
     def extras(self, drafter: Mtp, format: str, origin: Weights) -> dict[str, Tensor]:
         target, tensors = drafter.source, self.tensors(drafter, format)
@@ -76,21 +99,31 @@ class MtpLayout(Layout):
         if _family(target) == "mimo":
             config = layer_config(target.sizes, dict(target.config.rope_parameters), target.layers, target)
             config |= {"architectures": [MIMO], "model_type": "qwen2"}
+            if target.fp8_block:
+                config["quantization_config"] = target.weights.config["quantization_config"]
         else:  # as it is spelled there, but without the code that it points to
             config = {key: value for key, value in target.weights.config.items() if key != "auto_map"}
         return config | {"num_nextn_predict_layers": 1}
 
     def needs(self, settings: DrafterSettings, target: Source, format: str) -> Iterator[tuple[str, Any]]:
         family, sizes = _family(target), target.sizes
-        if target.fp8_block:
-            raise ForedraftError(f"format={format} wants MTP in FP8, like {target.name}: name its bfloat16 original")
-        if family == "mimo" and format != "sglang" and sizes.heads * sizes.head_dim != sizes.hidden:
+        if family == "mimo" and target.fp8_block and sizes.mlp % target.fp8_block[1]:
+            raise ForedraftError(
+                f"format={format} wants MTP in FP8 like {target.name}, whose blocks do not divide an MLP of "
+                f"{sizes.mlp}: set drafter=eagle3"
+            )
+        if family == "mimo" and format != "sglang" and len(set(getattr(target.config, "layer_types", None) or ())) > 1:
+            raise ForedraftError(
+                f"format={format} builds no MTP beside {target.name}, where only some layers have a window: "
+                "set drafter=eagle3"
+            )
+        if family == "mimo" and format == "vllm-ascend" and sizes.heads * sizes.head_dim != sizes.hidden:
             raise ForedraftError(
                 f"format={format} builds MTP with heads of {sizes.hidden // sizes.heads}, and those of "
                 f"{target.name} are of {sizes.head_dim}: set drafter=eagle3"
             )
         yield "layers", 1
-        yield from _conventions(family, format).items()
+        yield from conventions_in(format, target).items()
         if (settings.vocabulary or sizes.vocabulary) < sizes.vocabulary:  # the target's whole head is used
             yield "vocabulary", None
         if target.family not in ("mimo", "qwen2"):  # there, both kinds of layer fit
@@ -109,7 +142,22 @@ def _swapped_join(drafter: Mtp) -> Tensor:
     return drafter.join.weight.detach().roll(drafter.join.out_features, dims=1)
 
 
-def _conventions(family: str, format: str | None) -> dict[str, Any]:
+def conventions_in(format: str, target: Source) -> dict[str, Any]:
+    """How the runtime runs a module beside this target."""
     if format == "sglang":
-        return {"norm_output": True, "blank_first": family == "mimo"}
-    return {"norm_output": family != "glm4_moe", "blank_first": True}
+        return {"taps": None, "norm_output": True, "blank_first": _family(target) == "mimo"}
+    return {
+        "taps": [target.layers] if target.family == "mimo" else None,  # its model leaves the last norm to the head
+        "norm_output": format == "vllm" or target.family != "glm4_moe",  # vllm-ascend builds on an older vLLM
+        "blank_first": True,
+    }
+
+
+def _conventions_of(export: dict[str, Any] | None, target: Source) -> dict[str, Any]:
+    """Our exports say how they are run. For all other modules, vLLM's way counts."""
+    if export is None:
+        return conventions_in("vllm", target)
+    if "conventions" in export:
+        return {key: export["conventions"][key] for key in CONVENTIONS}
+    # Up to release 0.3.0 the format implied them, and every module read the normed state.
+    return conventions_in("sglang" if export["format"] == "sglang" else "vllm-ascend", target) | {"taps": None}
