@@ -17,7 +17,3 @@ hydra:
   sweep:
     dir: multirun
     subdir: .
-  help:
-    app_name: foredraft
-    header: ${oc.env:FOREDRAFT_USAGE}
-    footer: "--cfg job prints the settings, --multirun sweeps them, and --config-dir adds your own YAML files."

@@ -14,10 +14,12 @@ from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
 
 SEEDS = ("seed", "train.seed", "config.", "versions.")  # the keys of a recipe in which runs of one arm may differ
+GROUPS = {"drafter.kind": "drafter", "objective.name": "objective"}  # a choice of these brings other keys along
+SHAPING = ("drafter.", "objective.", "train.", "data.", "target.name", "init", "decode.k", "format")
 
 
 def find_arms(names: list[str], target: TargetSettings) -> dict[str, list[Checkpoint]]:
-    """Runs that differ only in their seed are one arm, which is named after its folder."""
+    """Runs that differ only in their seed are one arm, which is named after its folder. See also `label_arms`."""
     runs = {}
     for name in names:
         folder = Path(name).expanduser()
@@ -49,6 +51,29 @@ def find_arms(names: list[str], target: TargetSettings) -> dict[str, list[Checkp
             place = place.parent
         arms[str(place.relative_to(root))] = [runs[path] for path in paths]
     return arms
+
+
+def label_arms(arms: dict[str, list[Checkpoint]]) -> dict[str, str]:
+    """What tables call each arm. A sweep's folders are numbers, so its arms are named by the settings that differ."""
+    numbered = [name for name in arms if Path(name).name.isdigit()]
+    settings = {name: _settings(arms[name][0]) for name in numbered}
+    keys = dict.fromkeys([*GROUPS.values(), *(key for each in settings.values() for key in each)])
+    parts: dict[str, tuple[str, ...]] = dict.fromkeys(numbered, ())
+    for key in keys:
+        longer = {name: (*parts[name], f"{key}={settings[name].get(key, 'null')}") for name in numbered}
+        if len(set(longer.values())) > len(set(parts.values())):  # otherwise it only follows from an earlier key
+            parts = longer
+    telling = len(set(parts.values())) == len(numbered) > 1
+    return {name: " ".join(parts[name]) if telling and name in parts else name for name in arms}
+
+
+def _settings(run: Checkpoint) -> dict[str, str]:
+    """Those that shaped the drafter, as a user would type them."""
+    return {
+        GROUPS.get(key, key): value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        for key, value in flatten(run.recipe.get("config", {})).items()
+        if key.startswith(SHAPING) and key not in ("train.seed", "data.folder")
+    }
 
 
 def find_targets(arms: dict[str, list[Checkpoint]]) -> list[str]:

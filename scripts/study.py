@@ -6,7 +6,7 @@ from typing import Any
 
 from foredraft.conf.schema import Config
 from foredraft.data.prompts import read_prompts
-from foredraft.inference.arms import find_arms, find_targets
+from foredraft.inference.arms import find_arms, find_targets, label_arms
 from foredraft.inference.comparison import Comparison
 from foredraft.inference.contrast import contrast, render_comparison
 from foredraft.models.files import atomic, set_aside, sole_writer, write_json
@@ -18,8 +18,11 @@ log = logging.getLogger(__name__)
 def compare(config: Config) -> dict[str, Any]:
     """Returns what it wrote to `comparison.json`."""
     out, runs = out_folder(config), config.compare.runs or [config.out]
-    targets = config.compare.targets or find_targets(find_arms(runs, config.target))
-    comparisons = [_comparison(config, runs, target) for target in targets]
+    arms = find_arms(runs, config.target)
+    labels, baseline = label_arms(arms), config.compare.baseline
+    if baseline in labels:  # named by its folder
+        config = replace(config, compare=replace(config.compare, baseline=labels[baseline]))
+    comparisons = [_comparison(config, runs, target, labels) for target in config.compare.targets or find_targets(arms)]
     with sole_writer(out):
         points = [point for comparison in comparisons for point in comparison.run()]
         found = {"target": comparisons[-1].source.name, "budget": config.decode.budget}
@@ -32,7 +35,7 @@ def compare(config: Config) -> dict[str, Any]:
     return found
 
 
-def _comparison(config: Config, runs: list[str], target: str) -> Comparison:
-    arms = find_arms(runs, replace(config.target, name=target))
+def _comparison(config: Config, runs: list[str], target: str, labels: dict[str, str]) -> Comparison:
+    arms = {labels[name]: arm for name, arm in find_arms(runs, replace(config.target, name=target)).items()}
     prompts = read_prompts(next(iter(arms.values()))[0].target, config.eval)
     return Comparison(arms, prompts, config.decode, config.compare, config.target, config.seed, out_folder(config))

@@ -1,12 +1,16 @@
 """The commands, as users type them."""
 
+import fnmatch
 import json
 import logging
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -15,6 +19,10 @@ import tiny
 from filelock import FileLock
 
 from foredraft import cli, commands
+from foredraft.conf.schema import Config
+from foredraft.help import COMMANDS, documented_keys
+from foredraft.models.drafter import drafter_kinds, drafter_settings
+from foredraft.models.files import flatten
 from foredraft.train.features import Features
 
 FOREDRAFT = [sys.executable, "-m", "foredraft"]
@@ -157,15 +165,37 @@ def test_hydra_flags_work(foredraft, monkeypatch, tmp_path):
         5,
     )
     assert "budget: 16" in foredraft("evaluate --cfg job")[1]
-    assert "stream one answer" in foredraft("generate --help")[1]
+
+
+def test_help_has_a_commands_own_keys_and_imports_no_torch():
+    script = "import sys; from foredraft.cli import main; main(); assert not {'torch', 'hydra'} & {*sys.modules}"
+    text = subprocess.check_output([sys.executable, "-c", script, "generate", "seed=1", "--help"], text=True)
+    assert "decode.temperature  (default: 0)\n    0 is greedy" in text
+    assert "foredraft generate checkpoint=" in text and "train." not in text and "](" not in text
+
+
+def test_help_knows_every_key_and_its_examples_are_valid(foredraft, monkeypatch):
+    documented = {name for key in documented_keys() for name in key.names}
+    keys = {*flatten(asdict(Config())), "target.template", "plan.figures"}
+    keys |= {f"drafter.{key}" for kind in drafter_kinds() for key in asdict(drafter_settings(kind))}
+    assert keys - documented == {"drafter.kind", "objective.name"}
+    assert documented - keys == {"drafter", "objective", "preset", "arm"}
+    for name, command in COMMANDS.items():
+        assert all(fnmatch.filter(documented, pattern.lstrip("!")) for pattern in command.keys.split())
+        monkeypatch.setattr(commands, name, lambda config: None)
+        assert foredraft(name, *shlex.split(command.example))[0] == 0
+    assert foredraft("--version")[1] == f"foredraft {version('foredraft')}\n"
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("fly", "unknown command fly"),
-        ("run decode.kk=3", "unknown key decode.kk"),
-        ("run +decode.temprature=1", "decode.temprature"),
+        ("evalute", "did you mean evaluate?"),
+        ("run decode.kk=3", "unknown key decode.kk: did you mean decode.k?"),
+        ("run +decode.temprature=1", "did you mean decode.temperature?"),
+        ("run epochs=1", "did you mean train.epochs?"),
+        ("run trian.clip=1", "unknown key trian.clip: did you mean train.clip?"),
         ("run target.name={target} eval.batch_sizes=[64]", "at most the 24 prompts"),
         ("run decode.k=0", "decode.k=0"),
         ("run decode.k=2.5", "decode.k"),
@@ -247,3 +277,4 @@ def test_the_wheel_works_outside_the_checkout(source, prompts, tmp_path):
         env=os.environ | {"PYTHONPATH": str(site)},
     )
     assert (tmp_path / "runs/quickstart/report.html").exists()
+    assert (site / "foredraft/docs/configuration.md").exists()  # for --help

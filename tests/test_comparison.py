@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -69,6 +69,16 @@ def test_compare_gives_the_live_engines_figures_and_measures_nothing_twice(runs,
     assert "mtp-7" in (tmp_path / "comparison.html").read_text()
     monkeypatch.setattr(comparison, "Engine", None)
     assert study.compare(config) == found == json.loads((tmp_path / "comparison.json").read_text())
+
+
+def test_a_sweeps_arms_are_named_by_what_differs(source, tmp_path):
+    for number, (kind, name, rate) in enumerate([("eagle3", "ssd", 1e-3), ("mtp", "ssd", 1e-3), ("mtp", "sync", 1e-3)]):
+        drafter = tiny.make_drafter(source, kind=kind)
+        shaping = {"drafter": asdict(drafter.settings), "objective": {"name": name}, "train": {"learning_rate": rate}}
+        save_drafter(drafter, tmp_path / f"{number}/drafter", shaping | {"config": shaping | {"out": number}}, {})
+    found = study.compare(settings(tmp_path, tmp_path, baseline="2"))
+    names = ["drafter=eagle3 objective=ssd", "drafter=mtp objective=ssd", "drafter=mtp objective=sync"]
+    assert [row["arm"] for row in found["rows"]] == names and found["baseline"] == names[2]
 
 
 def test_forced_hits_equal_a_budget_that_holds_every_outcome(source, verifier):

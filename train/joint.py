@@ -96,6 +96,7 @@ def check_joint(drafter: DrafterSettings, source: Source) -> None:
     require(drafter.kind == "mtp", "train.joint", "true", "false, unless drafter=mtp")
     whole = (drafter.vocabulary or math.inf) >= source.sizes.vocabulary
     require(whole, "drafter.vocabulary", drafter.vocabulary, "null under train.joint, which shares the whole head")
+    require(drafter.taps is None, "drafter.taps", drafter.taps, "null under train.joint, which reads the normed state")
     trainable = not source.fp8_block and source.family == source.config.model_type
     require(trainable, "train.joint", "true", f"false for {source.name}, which is quantised or needs its own code")
 
