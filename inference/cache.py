@@ -16,6 +16,13 @@ from foredraft.models.layers import Stack
 from foredraft.models.sharding import ShardedContext
 
 Step = Callable[..., tuple[Tensor, ...]]  # (context, *inputs [requests, rows, ...]) to outputs of that form
+ROUND_REMEDY = "lower batch_size under `decode` or `data`, or else decode.k, decode.nodes or decode.budget"
+
+
+def require_memory(needed: int, device: torch.device, what: str, remedy: str = ROUND_REMEDY) -> None:
+    """On a CPU an allocation that is too large seldom fails. The system kills the process later instead."""
+    if needed > 0.9 * (free := free_memory(device)):
+        raise ForedraftError(f"{what} takes {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free: {remedy}")
 
 
 class Cache:
@@ -59,12 +66,9 @@ class Cache:
         self.release()
         for device, _ in self.shards:
             layers = sum(shard.layers for shard in self.shards if shard.device == device)
-            needed, free = math.prod(self._shape(layers, rows, room)) * self.kv.itemsize, free_memory(device)
-            if needed > 0.9 * free:
-                raise ForedraftError(
-                    f"a cache for {rows} requests of {slots} tokens takes {needed / 1e9:.1f} GB, and {device} has "
-                    f"{free / 1e9:.1f} GB free: lower batch_size or max_new_tokens, under `decode` or `data`"
-                )
+            needed = math.prod(self._shape(layers, rows, room)) * self.kv.itemsize
+            remedy = "lower batch_size or max_new_tokens, under `decode` or `data`"
+            require_memory(needed, device, f"a cache for {rows} requests of {slots} tokens", remedy)
         self._allocate(rows, room)
 
     def arrange(self, requests: list[int]) -> None:

@@ -127,12 +127,12 @@ class Costs:
 
     def _wait(self, settings: DecodeSettings, batch: int, hit: float, slack: float) -> float:
         """How long a verdict that comes `slack` after the glue waits for the pass under way, and for its branch."""
-        k, budget = settings.depth, int(settings.budget)
-        step = self.draft(batch, min(budget, self.wave) * settings.width)
-        if slack >= step * k * math.ceil(budget / self.wave):
+        k, budget, wave = settings.depth, int(settings.budget), settings.wave(self.wave)
+        step = self.draft(batch, min(budget, wave) * settings.width)
+        if slack >= step * k * math.ceil(budget / wave):
             return 0.0
         waves, steps = divmod(math.ceil(max(slack, 0) / step), k)
-        shares = [self.curves.hit_rate(k, min(count * self.wave, budget)) for count in (waves, waves + 1, budget)]
+        shares = [self.curves.hit_rate(k, min(count * wave, budget)) for count in (waves, waves + 1, budget)]
         drafted, begun = ((1 - hit + hit * share / (shares[-1] or 1)) ** batch for share in shares[:2])
         passes = (begun - drafted) * (k - steps) + (1 - begun) * k
         return (step / 2 if slack > 0 else -slack) + passes * self.draft(batch, settings.width)

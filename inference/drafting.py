@@ -14,7 +14,7 @@ from foredraft.inference.lookup import Match
 from foredraft.inference.messages import Draft, Verdict, lineages, padded
 from foredraft.inference.mixture import COPIES, Candidate, Evidence, candidates
 from foredraft.inference.paths import Path
-from foredraft.inference.sampling import top, warp
+from foredraft.inference.sampling import temperature, top, warp
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.drafter import ASSUMED_PROFILE, Drafter, Profile
 from foredraft.models.hardware import send
@@ -180,4 +180,4 @@ class Batch:
             return rows.logits
         keys = noise.keys(self.seeds, self.positions(rows))
         gumbel_noise = noise.gumbel(keys, self.runner.drafter.vocabulary)
-        return (warp(rows.logits, self.settings) + gumbel_noise) * self.settings.temperature
+        return (warp(rows.logits, self.settings) + gumbel_noise) * temperature(self.settings)

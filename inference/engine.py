@@ -156,7 +156,7 @@ class Engine:
         """Yield answers as they grow. `settings` may differ from the engine's in all but dtype and placement."""
         if self._running:
             self._running.close()
-        plan = self.plan(settings or self.settings)
+        plan = self._plan_for(requests, settings or self.settings)
         self._speculator(plan.settings)  # like `plan`, this may need a run of its own
         self._running = running = self._run(requests, plan, trace)
         yield from running
@@ -189,7 +189,7 @@ class Engine:
 
     def warm_up(self, requests: Sequence[Request], settings: DecodeSettings | Plan) -> None:
         """Allocate the caches that `requests` need, and pay what only the first rounds cost."""
-        plan = self.plan(settings)._replace(round_costs=None)
+        plan = self._plan_for(requests, settings)._replace(round_costs=None)
         settings, fast_from = plan.settings, plan.fast_from
         speculator = self._speculator(settings)
         rows, slots = room(requests, settings, speculator is not None)
@@ -211,6 +211,13 @@ class Engine:
     def plan(self, settings: DecodeSettings | Plan) -> Plan:
         """With each `auto` chosen, which the first time takes a few timed passes."""
         return settings if isinstance(settings, Plan) else self.tuner.plan(settings)
+
+    def _plan_for(self, requests: Sequence[Request], settings: DecodeSettings | Plan) -> Plan:
+        """A batch that the requests cannot fill is not timed. Powers of two keep the number of plans small."""
+        if isinstance(settings, Plan):
+            return settings
+        filled = 1 << (len(requests) - 1).bit_length()
+        return self.plan(replace(settings, batch_size=min(settings.batch_size, filled)))
 
     @cached_property
     def tuner(self) -> Tuner:

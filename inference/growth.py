@@ -24,7 +24,7 @@ class Level(NamedTuple):
     """The candidates of one depth. Each is [requests, roots, candidates, ...]."""
 
     tokens: Tensor
-    states: Tensor  # what each takes as input: its parent's output
+    states: Tensor  # their parents' outputs, which they take as input: one for each `width` of them
     probabilities: Tensor | None = None  # sampled chains only
     scores: Tensor | None = None  # trees only: the log-chance of the whole path,
     parents: Tensor | None = None  # and the parent's number among the candidates of all depths, from 1
@@ -155,7 +155,7 @@ class Growth:
             log_probs, columns = top(logits.log_softmax(-1, dtype=torch.float32), width)
             tokens = self.vocabulary[columns]
         log_probs, tokens = log_probs.reshape(*self.shape, -1), tokens.reshape(*self.shape, -1)
-        states = self.rows.state.unflatten(1, (self.shape[1], -1)).repeat_interleave(width, dim=2)
+        states = self.rows.state.unflatten(1, (self.shape[1], -1))
         if scores is None or numbers is None:
             return Level(tokens, states, None, log_probs, torch.zeros_like(tokens))
         totals = log_probs + scores.repeat_interleave(width, dim=-1)
@@ -179,7 +179,7 @@ class Growth:
         order = pool.scores.sort(dim=-1, descending=True, stable=True).indices
         kept = order[..., : self.settings.size].sort(dim=-1).values
         parents = torch.searchsorted(F.pad(kept + 1, (1, 0)), pool.parents.gather(-1, kept))
-        states = pool.states.take_along_dim(kept[..., None], dim=2)
+        states = pool.states.take_along_dim(kept[..., None] // self.settings.width, dim=2)
         return pool.tokens.gather(-1, kept), parents, states, None
 
 

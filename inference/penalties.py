@@ -11,7 +11,7 @@ from foredraft.models.hardware import send
 def penalize(logits: Tensor, answers: list[Answer], drafts: list[Draft], tree_mask: Tensor) -> Tensor:
     """`logits` are [requests, nodes, vocabulary], and may be overwritten. `tree_mask` is [requests, nodes, nodes].
 
-    The drafted tokens that lead to a node count as part of its answer. Only the logits of the text's tokens are touched.
+    The drafted tokens that lead to a node count as part of its answer.
     """
     tokens, in_answer = _histories(answers, drafts, tree_mask)
     penalties = [answer.request.penalties for answer in answers]

@@ -80,7 +80,7 @@ class RemoteSpeculator:
                 self.channel.send(message)
             reply = self.channel.receive(timeout, spin=0.01)
         except OSError as error:
-            self.lost = f"gave no answer in {timeout:.0f} s" if isinstance(error, TimeoutError) else "died"
+            self.lost = f"gave no answer in {timeout:g} s" if isinstance(error, TimeoutError) else "died"
             self.close()
             return None
         self.lost = None

@@ -11,13 +11,14 @@ from torch import Tensor
 from foredraft.inference.loop import decode, finished
 from foredraft.inference.messages import Answer, Draft, Request, Verdict
 from foredraft.inference.sampling import accept
-from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.settings import MOST_BRANCH_TOKENS, DecodeSettings
 from foredraft.inference.speculation import SpeculationCache
 from foredraft.inference.speculator import Speculator
 from foredraft.inference.verifier import Verifier
 from foredraft.models.hardware import send
 
 BATCH_SIZE = 32
+MOST_NODES = 1024  # in the drafts of one batch
 
 
 class Recording(NamedTuple):
@@ -34,12 +35,18 @@ def record(verifier: Verifier, prompt: list[int], answer: list[int], seed: int =
 def replay(recordings: Sequence[Recording], speculator: Speculator, settings: DecodeSettings) -> list[Answer]:
     """In batches of like length, because attention pays for the longest. The answers come in the order given."""
     inline = _Inline(speculator) if settings.mode == "ssd" else speculator
-    settings = replace(settings, batch_size=max(settings.batch_size, BATCH_SIZE))
+    settings = replace(settings, batch_size=max(settings.batch_size, _batch_size(settings)))
     order = sorted(range(len(recordings)), key=lambda index: len(recordings[index].prompt))
     ordered = [recordings[index] for index in order]
     requests = [Request(each.prompt, len(each.answer), seed=each.seed) for each in ordered]
     answers = finished(decode(requests, settings, Recorded(ordered, speculator.runner.device), inline))
     return [replace(answer, index=index) for index, answer in sorted(zip(order, answers, strict=True))]
+
+
+def _batch_size(settings: DecodeSettings) -> int:
+    """Smaller for large drafts and budgets, so that a replay takes little more memory than a live run."""
+    budget = int(settings.budget) if settings.mode == "ssd" else 1
+    return min(BATCH_SIZE, MOST_NODES // settings.size, MOST_BRANCH_TOKENS // (budget * settings.size))
 
 
 class Clairvoyant(Speculator):

@@ -13,6 +13,9 @@ from foredraft.models.hardware import send
 
 BLOCK = 32  # `top` is fastest over a multiple of this many scores
 NUCLEUS = 512  # top-p looks among this many tokens first, because sorting them all costs as much as the model
+# Beyond these, float32 overflows or rounds to zero, and the distribution has long stopped changing.
+TINY, HUGE = 2.0**-64, 2.0**64
+COLD = 0.01  # below this temperature, scores that are not centred grow so large that they round the noise away
 
 
 def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -34,12 +37,20 @@ def argmax(scores: Tensor) -> Tensor:
     return top(scores, 1)[1][..., 0]
 
 
+def temperature(settings: DecodeSettings) -> float:
+    """Of sampling, within the range that float32 can work with."""
+    return float(min(max(settings.temperature, TINY), HUGE))
+
+
 def candidates(logits: Tensor, settings: DecodeSettings) -> tuple[Tensor, Tensor | None]:
     """Logits after temperature, top-k and top-p; with their columns, unless they are still all there."""
     size, columns = logits.shape[-1], None
     if settings.top_k is not None and settings.top_k < size:
         logits, columns = top(logits, settings.top_k)
-    scores = logits.float() / settings.temperature
+    scores = logits.float()
+    if settings.temperature < COLD:
+        scores = scores - scores.amax(-1, keepdim=True)
+    scores = scores / temperature(settings)
     if settings.top_p == 1:
         return scores, columns
     total = scores.logsumexp(-1, keepdim=True)
@@ -49,7 +60,7 @@ def candidates(logits: Tensor, settings: DecodeSettings) -> tuple[Tensor, Tensor
             best, columns = scores.topk(size)
         scores = best
     chances = (scores - total).exp()
-    return scores.masked_fill(chances.cumsum(-1) - chances >= settings.top_p, -torch.inf), columns
+    return scores.masked_fill(chances.cumsum(-1) - chances >= max(settings.top_p, TINY), -torch.inf), columns
 
 
 def warp(logits: Tensor, settings: DecodeSettings) -> Tensor:

@@ -13,6 +13,9 @@ USUAL_K = 5  # what `auto` stands for where one number is needed
 LONGEST_DRAFT = 32
 LARGEST_TREE = 256
 LARGEST_BUDGET = 4096
+MOST_BRANCH_TOKENS = 2**16  # budget * nodes: as many outcomes are scored in a round of ssd, and tokens drafted
+WIDEST_WAVE = 256  # one request's rows in a pass over branches. Their attention mask grows with the square
+LARGEST_SWEEP = 4096
 
 
 @dataclass
@@ -88,9 +91,18 @@ class DecodeSettings:
         require(leaves, "decode.leaf_cutoffs", self.leaf_cutoffs, "null without decode.cutoffs, and with a service")
 
     def _check_tree(self) -> None:
+        if self.nodes is not None:
+            # The best N nodes are among the best N of each depth, so a wider search finds the same tree.
+            self.width = min(self.width, max(self.nodes, 2))
+        widest = LARGEST_TREE // self.depth
+        require(self.width <= widest, "decode.width", self.width, f"at most {widest} with decode.k={self.depth}")
         most = min(self.width + (self.depth - 1) * self.width**2, LARGEST_TREE)
         rule = f"from {self.depth} to {most} with decode.k={self.depth} and decode.width={self.width}"
         require(self.depth <= self.size <= most, "decode.nodes", self.size, rule)
+        if self.budget != "auto":
+            most = MOST_BRANCH_TOKENS // self.size
+            rule = f"at most {most} with drafts of {self.size} tokens"
+            require(int(self.budget) <= most, "decode.budget", self.budget, rule)
 
     @property
     def replicas(self) -> list[str]:
@@ -115,6 +127,10 @@ class DecodeSettings:
     def size(self) -> int:
         return self.depth * self.width if self.nodes is None else self.nodes
 
+    def wave(self, usual: int) -> int:
+        """Branches drafted as one batch: the device's `usual` number, or fewer of a wide tree."""
+        return min(usual, WIDEST_WAVE // self.width)
+
     @property
     def shares_noise(self) -> bool:
         return self.temperature > 0 and self.sampler == "shared"
@@ -134,6 +150,13 @@ class SweepSettings:
     fanout: list[str] = field(default_factory=list)
     glue: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        points = math.prod(len(values) or 1 for values in (self.k, self.budget, self.fanout, self.glue))
+        if points > LARGEST_SWEEP:
+            raise ForedraftError(
+                f"eval.sweep has {points} combinations: list fewer values, for at most {LARGEST_SWEEP}"
+            )
+
 
 @dataclass
 class EvalSettings:
@@ -147,7 +170,7 @@ class EvalSettings:
     sweep: SweepSettings = field(default_factory=SweepSettings)
 
     def __post_init__(self) -> None:
-        require_at_least(1, "eval", limit=self.limit)
+        require(self.limit is None or 1 <= self.limit <= 10**9, "eval.limit", self.limit, "at least 1 and at most 10^9")
         known = 0 < len(self.modes) == len(set(self.modes) & set(MODES))
         require(known, "eval.modes", self.modes, f"some of {', '.join(MODES)}, each once")
         require(all(size >= 1 for size in self.batch_sizes), "eval.batch_sizes", self.batch_sizes, "at least 1")

@@ -22,7 +22,7 @@ class SpeculationCache:
     def __init__(self, batch: Batch, drafts: dict[int, Draft], glue: Rows, nodes: Tensor, tokens: Tensor) -> None:
         """`drafts` are being verified, by request. `nodes` and `tokens` are their outcomes, [requests, budget]."""
         self.batch, self.drafts, self.glue, self.nodes, self.tokens = batch, drafts, glue, nodes, tokens
-        self.wave = wave_size(nodes.device)
+        self.wave = batch.settings.wave(wave_size(nodes.device))
         self.waves: list[Drafts] = []
         self.growing: Growth | None = None
         self.accepted = [node_paths(draft) for draft in padded(list(drafts.values()))]

@@ -6,10 +6,12 @@ from time import perf_counter
 
 from torch import Tensor
 
+from foredraft.inference.cache import require_memory
 from foredraft.inference.drafting import Batch, DraftRunner, Rows
 from foredraft.inference.fanout import Guesses
 from foredraft.inference.growth import grow
 from foredraft.inference.lookup import Lookup
+from foredraft.inference.memory import branch_bytes, logit_bytes
 from foredraft.inference.messages import Draft, Span, Verdict, node_paths, padded
 from foredraft.inference.paths import Path
 from foredraft.inference.settings import DecodeSettings
@@ -33,13 +35,29 @@ class Speculator:
         self.settings = settings
         self.fast_from = 1 if settings.fallback == "fast" else fast_from
         self.runner.cache.reserve(rows, slots + self.scratch())
+        require_memory(rows * self._round_bytes(), self.runner.device, f"drafting for {rows} requests")
         self.texts: dict[int, Lookup] = {}
         self.ahead: SpeculationCache | None = None
 
     def scratch(self) -> int:
         """The slots that one request's branches take."""
-        roots = min(int(self.settings.budget), wave_size(self.runner.device)) if self.settings.mode == "ssd" else 1
-        return roots * self.settings.depth * self.settings.width
+        return self._roots() * self.settings.depth * self.settings.width
+
+    def _roots(self) -> int:
+        """How many drafts grow at once for one request."""
+        if self.settings.mode != "ssd":
+            return 1
+        return min(int(self.settings.budget), self.settings.wave(wave_size(self.runner.device)))
+
+    def _round_bytes(self) -> int:
+        """For one request."""
+        settings = self.settings
+        growing = logit_bytes(self._roots() * settings.width, len(self.vocabulary), sampled=settings.temperature > 0)
+        return growing + (self.held_bytes(settings) if settings.mode == "ssd" else 0)
+
+    def held_bytes(self, settings: DecodeSettings) -> int:
+        """What ssd keeps of one request between two rounds, apart from its cache."""
+        return branch_bytes(settings, len(self.vocabulary), self.runner.state_width * self.runner.cache.kv.itemsize)
 
     def end(self) -> None:
         self.texts, self.ahead = {}, None

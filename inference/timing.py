@@ -7,9 +7,11 @@ from time import perf_counter
 
 import torch
 
+from foredraft.inference.cache import require_memory
 from foredraft.inference.calibration import Timer
 from foredraft.inference.drafting import DraftRunner
 from foredraft.inference.lookup import Lookup
+from foredraft.inference.memory import logit_bytes
 from foredraft.inference.messages import Verdict
 from foredraft.inference.paths import Path
 from foredraft.inference.settings import DecodeSettings
@@ -48,6 +50,7 @@ class Timers:
 def _target_pass(verifier: Verifier, taps: tuple[int, ...], requests: int, rows: int) -> Callable[[], tuple]:
     verifier.configure(verifier.settings, taps)
     verifier.cache.reserve(requests, CONTEXT + rows)
+    verifier.require_pass(requests, rows)
     view = verifier.cache.view([CONTEXT] * requests)
     tokens = torch.zeros(requests, rows, dtype=torch.long, device=verifier.device)
     return lambda: view.run(verifier.judge, view.causal(rows), tokens)
@@ -77,6 +80,9 @@ def _drafter_timer(runner: DraftRunner, cores: list[int] | None) -> Timer:
     @torch.inference_mode()
     def timed(requests: int, rows: int) -> float:
         runner.cache.reserve(requests, CONTEXT + rows)
+        require_memory(
+            logit_bytes(requests * rows, len(runner.ids)), runner.device, f"drafting for {requests} requests"
+        )
         view, text = runner.cache.view([CONTEXT] * requests), Lookup([0, 1] * (CONTEXT // 2))
         tokens = torch.zeros(requests, rows, dtype=torch.long, device=runner.device)
         states = runner.cache.kv.new_ones(requests, rows, runner.state_width)

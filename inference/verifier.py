@@ -7,7 +7,8 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from foredraft.inference.cache import Cache
+from foredraft.inference.cache import Cache, require_memory
+from foredraft.inference.memory import logit_bytes
 from foredraft.inference.messages import NO_DRAFT, NO_PENALTIES, Answer, Draft, Request, Verdict, lineages, padded
 from foredraft.inference.penalties import penalize
 from foredraft.inference.sampling import accept, argmax, choose
@@ -35,6 +36,7 @@ class Verifier:
 
     def begin(self, requests: Sequence[Request], rows: int, slots: int) -> None:
         self.cache.reserve(rows, slots)
+        self.require_pass(rows, 1 if self.settings.mode == "ar" else self.settings.size + 1)
         self.penalized = any(request.penalties != NO_PENALTIES for request in requests)
         # What all prompts start with, a system prompt as a rule, is read once for all the rows of a batch.
         columns = zip(*(request.prompt[:-1] for request in requests), strict=False) if rows > 1 else ()
@@ -45,6 +47,11 @@ class Verifier:
             self.shared_taps = taps[0]
             for kv in self.cache.parts:
                 kv[:, 1:rows, :, :, : self.shared] = kv[:, :1, :, :, : self.shared]
+
+    def require_pass(self, requests: int, rows: int) -> None:
+        """Refuse a pass whose logits cannot fit."""
+        needed = logit_bytes(requests * rows, self.cache.sizes.vocabulary, sampled=self.settings.temperature > 0)
+        require_memory(needed, self.device, f"verifying {rows} tokens for each of {requests} requests")
 
     def join(self, active: list[Answer], joining: list[Answer]) -> list[Verdict]:
         self.cache.arrange([answer.index for answer in active + joining])

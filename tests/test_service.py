@@ -30,7 +30,7 @@ from foredraft import stages
 from foredraft.conf.schema import Config
 from foredraft.inference.engine import Engine
 from foredraft.inference.loop import decode, finished
-from foredraft.inference.messages import Request, Verdict
+from foredraft.inference.messages import Penalties, Request, Verdict
 from foredraft.inference.replay import Recorded, record, replay
 from foredraft.inference.service import protocol
 from foredraft.inference.service.access import Address
@@ -475,6 +475,30 @@ def test_past_a_limit_the_verifier_is_told_and_goes_on(source, verifier, serve, 
     assert caplog.text.count(told) == 1
     drafted = [any(each.depth is not None for each in answer.rounds) for answer in answers]
     assert drafted == [False, *[not {"clients", "tokens"} & limit.keys()] * 2]
+
+
+def test_a_verifier_whose_branches_cannot_fit_is_refused(source, serve, caplog):
+    service, sampled = serve(), replace(SETTINGS, k=28, budget=64, temperature=1.0, sampler="rejection")
+    client = connect(source, service.address)
+    assert eventually(lambda: not service.sessions.open)
+    service.sessions.memory_left = 10**8
+    client.begin(SETTINGS, 1000, 2, None)
+    assert client.welcome
+    client.begin(sampled, 1000, 2, None)
+    assert not client.welcome and "1000 requests of 2 tokens take 0.4 GB with their branches" in caplog.text
+    assert service.sessions.memory_left == 10**8
+
+
+def test_penalties_and_extreme_settings_change_nothing_through_a_service(source, verifier, serve):
+    address = serve().address
+    batch = [replace(request, penalties=Penalties(1.2, 0.4, 0.3)) for request in tiny.requests(2)]
+    for changes in (
+        {"temperature": 1e-39, "k": 3, "width": 2000, "nodes": 6},
+        {"temperature": 1e300, "top_p": 1e-46, "top_k": 10**30},
+    ):
+        client = connect(source, address, **changes)
+        answers = run(verifier, client, batch, replace(SETTINGS, **changes))
+        assert not client.lost and any(each.accepted for answer in answers for each in answer.rounds)
 
 
 def test_an_oversized_message_ends_its_connection(serve):

@@ -166,7 +166,7 @@ class ServedSpeculator:
     def _greet(self, wait: float) -> None:
         self.link = link = self.link or Link(self.replicas[0], self.keys)
         if not self.greeted:
-            settings = {name: getattr(self.settings, name) for name in protocol.DRAFTING}
+            settings = protocol.write_settings(self.settings)
             drafter = {"taps": self.taps, "drafter": self.digest, "vocabulary": self.vocabulary is None}
             link.send("hello", target=self.target.fingerprint, settings=settings, **drafter, **self.room)
             self.greeted = True

@@ -68,6 +68,10 @@ class Lane(Speculator):
                 last = track.verdict._replace(tokens=track.verdict.tokens[-1:], taps=track.verdict.taps[-1:])
                 track.stored, track.verdict, track.repaired = new.stop, last, True
 
+    def track_bytes(self, settings: DecodeSettings, slots: int) -> int:
+        """The most that one request holds between passes."""
+        return slots * self.empty_row(1).nbytes + self.held_bytes(settings)
+
     def empty_row(self, slots: int) -> Tensor:
         layers, _, *middle, _, width = self.runner.cache.kv.shape
         return self.runner.cache.kv.new_empty(layers, *middle, slots, width)

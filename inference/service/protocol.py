@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foredraft.inference.encoding import decode, encode
 from foredraft.inference.messages import Draft, Verdict
+from foredraft.inference.sampling import HUGE
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.source import Source
@@ -88,6 +89,14 @@ def wholes(values: Any, below: int, name: str) -> list[int]:
     return values
 
 
+def write_settings(settings: DecodeSettings) -> dict[str, Any]:
+    """A temperature or top_k beyond the protocol's range samples as the largest within it does."""
+    values = {name: getattr(settings, name) for name in DRAFTING}
+    values["temperature"] = min(settings.temperature, HUGE)
+    values["top_k"] = settings.top_k and min(settings.top_k, 2**63 - 1)
+    return values
+
+
 def read_settings(values: dict[str, Any], budget: int, vocabulary: int) -> DecodeSettings:
     """`budget` is the most that is granted."""
     given = {name: field(values, name, *types) for name, types in DRAFTING.items()}
@@ -98,10 +107,9 @@ def read_settings(values: dict[str, Any], budget: int, vocabulary: int) -> Decod
     except ForedraftError as error:
         raise Refused("settings", str(error)[:200]) from None
     whole(settings.top_k or 1, 1, 2**63, "top_k")
+    expect(settings.temperature <= HUGE, "a temperature of at most 2^64")
     if max(settings.depth * settings.width, settings.size) > (most := min(WIDEST_DRAFT, vocabulary)):
         raise Refused("settings", f"decode.k times decode.width, and decode.nodes, must be at most {most}")
-    if settings.temperature and not (1e-6 <= settings.temperature <= 1e6 and settings.top_p >= 1e-6):
-        raise Refused("settings", "decode.temperature must be 0 or from 1e-6 to 1e6, and decode.top_p at least 1e-6")
     return replace(settings, budget=min(int(settings.budget), budget))
 
 

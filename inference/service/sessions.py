@@ -12,9 +12,12 @@ from foredraft.inference.service import protocol
 from foredraft.inference.service.lanes import Track
 from foredraft.inference.service.protocol import NOTHING, Refused, expect, whole
 from foredraft.inference.service.scheduler import Scheduler
-from foredraft.inference.service.settings import ServeSettings
+from foredraft.inference.service.settings import MOST_ROWS, ServeSettings
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint
+from foredraft.models.hardware import free_memory
+
+CLIENTS_SHARE = 0.5  # of the memory that is free at the start. The rest is for the running batches
 
 
 @dataclass(eq=False)
@@ -23,6 +26,7 @@ class Session:
     settings: DecodeSettings
     rows: int
     slots: int
+    memory: int  # bytes, for its caches and branches
     # A peer chooses its own name on the socket, so the name proves nothing.
     secret: str = field(default_factory=lambda: secrets.token_hex(16))
     tracks: dict[int, tuple[int, Track]] = field(default_factory=dict)  # by the client's number: ours, and the track
@@ -40,6 +44,7 @@ class Sessions:
         self.vocabulary = scheduler.urgent.vocabulary.cpu()
         self.open: dict[bytes, Session] = {}
         self.reserved = 0  # tokens
+        self.memory_left = int(CLIENTS_SHARE * free_memory(scheduler.urgent.runner.device))
         self._numbers = count()
 
     def admit(self, peer: bytes, hello: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +54,7 @@ class Sessions:
         limits = self.settings
         given = protocol.field(hello, "settings", dict)
         settings = protocol.read_settings(given, limits.budget, len(self.vocabulary))
-        rows = whole(hello.get("rows"), 1, 2**12 + 1, "rows")
+        rows = whole(hello.get("rows"), 1, MOST_ROWS + 1, "rows")
         slots = min(whole(hello.get("slots"), 1, 2**31, "slots"), limits.context)
         if len(self.open) >= limits.clients:
             raise Refused("full", f"it has its serve.clients={limits.clients} clients")
@@ -57,7 +62,12 @@ class Sessions:
             raise Refused(
                 "full", f"{rows} requests of {slots} tokens exceed what is left of serve.tokens={limits.tokens}"
             )
-        self.open[peer] = session = Session(peer, settings, rows, slots)
+        memory = rows * self.scheduler.urgent.track_bytes(settings, slots)
+        if memory > self.memory_left:
+            taken = f"{rows} requests of {slots} tokens take {memory / 1e9:.1f} GB with their branches"
+            raise Refused("full", f"{taken}, and it has {self.memory_left / 1e9:.1f} GB left")
+        self.open[peer] = session = Session(peer, settings, rows, slots, memory)
+        self.memory_left -= memory
         self.reserved += rows * slots
         self.scheduler.crowded = len(self.open) > 1
         return {
@@ -121,4 +131,5 @@ class Sessions:
             for _, track in session.tracks.values():
                 self.scheduler.forget(track)
             self.reserved -= session.rows * session.slots
+            self.memory_left += session.memory
             self.scheduler.crowded = len(self.open) > 1

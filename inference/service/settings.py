@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from foredraft.inference.settings import LARGEST_BUDGET
 from foredraft.models.errors import require, require_at_least
 
+MOST_ROWS = 4096  # requests of one client, or of one pass
+
 
 @dataclass
 class ServeSettings:
@@ -22,7 +24,8 @@ class ServeSettings:
     idle: float = 60.0  # seconds of silence after which a client is forgotten
 
     def __post_init__(self) -> None:
-        require_at_least(1, "serve", batch=self.batch, clients=self.clients, context=self.context)
+        require_at_least(1, "serve", clients=self.clients, context=self.context)
+        require(1 <= self.batch <= MOST_ROWS, "serve.batch", self.batch, f"at least 1 and at most {MOST_ROWS}")
         require(self.tokens >= self.context, "serve.tokens", self.tokens, f"at least serve.context={self.context}")
         require(1 <= self.budget <= LARGEST_BUDGET, "serve.budget", self.budget, f"from 1 to {LARGEST_BUDGET}")
         require(0.01 <= self.message_mb <= 2000, "serve.message_mb", self.message_mb, "from 0.01 to 2000")
