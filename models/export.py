@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foredraft.models.checkpoint import Checkpoint, describe_target
+from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.drafter import TrainableDrafter
 from foredraft.models.errors import ForedraftError
 from foredraft.models.experts import FP8
 from foredraft.models.files import atomic, has_files, read_json, write_json
+from foredraft.models.lineage import describe_target, same_weights
 from foredraft.models.runtimes import DEEPEST, DEFAULT_FORMAT, check_exportable
 from foredraft.models.serving import serve_command
 
@@ -63,12 +64,16 @@ def check_free(out: Path, checkpoint: Checkpoint | None, format: str | None) -> 
     """`out` must be empty, or hold this checkpoint's export in this format. None: no drafter exists yet."""
     if out.is_file():
         raise ForedraftError(f"{out} is a file, not a folder: change out")
-    if not has_files(out):
-        return
-    made = _stored_config(out).get("foredraft")
-    held = (made.get("checkpoint"), made.get("format")) if isinstance(made, dict) else None
-    if checkpoint is None or held != (checkpoint.digest, format or DEFAULT_FORMAT):
+    if has_files(out) and not (checkpoint and _holds(out, checkpoint, format or DEFAULT_FORMAT)):
         raise ForedraftError(f"{out} holds files other than this export: change out")
+
+
+def _holds(out: Path, checkpoint: Checkpoint, format: str) -> bool:
+    """An export for a fine-tune of the target is another export."""
+    made = _stored_config(out).get("foredraft")
+    if not isinstance(made, dict) or (made.get("checkpoint"), made.get("format")) != (checkpoint.digest, format):
+        return False
+    return same_weights(checkpoint.target, made["target"])
 
 
 def _stored_config(out: Path) -> dict[str, Any]:
@@ -163,7 +168,7 @@ def _card(checkpoint: Checkpoint, format: str, command: str) -> str:
         "Target": describe_target(checkpoint.target),
         "Drafter": asdict(checkpoint.settings),
         "Evaluation in Foredraft's engine": _evaluation(checkpoint),
-        "Validation, as ssd replayed on held-out answers": checkpoint.figures,
+        "Validation, as ssd replayed on held-out answers": {} if checkpoint.target_changed else checkpoint.figures,
         "Recipe": {key: value for key, value in checkpoint.recipe.items() if key != "config"},  # it names hosts
     }
     blocks = {"Serve it": command} | {title: json.dumps(part, indent=2) for title, part in sections.items() if part}
@@ -175,11 +180,11 @@ def _card(checkpoint: Checkpoint, format: str, command: str) -> str:
 
 
 def _evaluation(checkpoint: Checkpoint) -> dict[str, Any]:
-    """From the `results.json` that `run` leaves beside the drafter, if it is of these very weights."""
+    """From the `results.json` that `run` leaves beside the drafter, if it is of these very weights and target."""
     path = checkpoint.folder.parent / "results.json"
     try:
         results = read_json(path)
-        if results["settings"]["drafter"] != checkpoint.digest:
+        if results["settings"]["drafter"] != checkpoint.digest or checkpoint.target_changed:
             return {}
         modes = {
             mode: {key: round(found[key], 3) for key in CARD_FIGURES if found.get(key) is not None}

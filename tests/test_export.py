@@ -2,9 +2,11 @@
 
 import json
 import shlex
+import shutil
 from dataclasses import replace
 from functools import partial
 
+import families
 import published
 import pytest
 import tiny
@@ -233,6 +235,17 @@ def test_a_folder_is_free_if_it_is_empty_or_holds_this_export(source, tmp_path):
     for drafter, format in [(None, "vllm"), (other, "vllm"), (checkpoint, "sglang")]:
         with pytest.raises(ForedraftError, match="holds files other than this export"):
             check_free(out, drafter, format)
+
+
+def test_an_export_for_a_fine_tune_takes_neither_the_bases_folder_nor_its_figures(source, tmp_path):
+    checkpoint = saved(source, tmp_path)
+    export_drafter(checkpoint, "vllm", tmp_path / "base")
+    tuned = families.edit(shutil.copytree(source.name, tmp_path / "tuned"), lambda x: x["model.norm.weight"].add_(0.1))
+    checkpoint = Checkpoint(str(checkpoint.folder), tuned.name)
+    with pytest.raises(ForedraftError, match="holds files other than this export"):
+        export_drafter(checkpoint, "vllm", tmp_path / "base")
+    export_drafter(checkpoint, "vllm", tmp_path / "export")
+    assert "tokens_per_round" not in (tmp_path / "export" / "README.md").read_text()
 
 
 @pytest.mark.parametrize("format", ["vllm", "speculators"])
