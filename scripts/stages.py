@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from foredraft.models.files import check_stamp, read_stamp, stamp
 from foredraft.models.hardware import choose_dtype, fitting, keep_freed_memory, pick_device, return_freed_memory
 from foredraft.models.ranks import Ranks, naming_lost_ranks
 from foredraft.models.runtimes import DEFAULT_FORMAT, adapt, check_exportable, design
+from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 from foredraft.train.plan import TrainPlan
 from foredraft.train.settings import ObjectiveSettings
@@ -132,6 +133,11 @@ def _evaluation(config: Config, source: Source) -> Evaluation:
     return Evaluation(read_prompts(source, config.eval), config.decode, config.eval, config.target, config.seed)
 
 
+def _is_from_0_3(stamped: dict[str, Any]) -> bool:
+    """Whether release 0.3.0 or an earlier one began this training. Its defaults differ."""
+    return bool(stamped) and "train.test_prompts" not in stamped
+
+
 def _as_begun(config: Config, device: torch.device) -> Config:
     """With each `auto` dtype chosen, and test prompts only from the user's data. Stored work goes on as it began."""
 
@@ -144,7 +150,7 @@ def _as_begun(config: Config, device: torch.device) -> Config:
     objective = replace(config.objective)
     if any(part.path is None for part in data.parts.values()):
         train.test_prompts = 0
-    if trained and "train.test_prompts" not in trained:  # stored by release 0.3.0 or earlier, whose defaults differ
+    if _is_from_0_3(trained):
         train.test_prompts = 0
         for key in "stride", "vocabulary":
             if getattr(objective, key) == getattr(ObjectiveSettings, key):
@@ -176,21 +182,36 @@ class _Workshop:
         own = not self.ranks.launched or device.index in (None, self.ranks.local_index)
         require(own, "target.device", device, "null under a launcher, which gives each rank its own")
 
+    @cached_property
+    def drafter(self) -> DrafterSettings:
+        """The architecture to train. That of `init` is adapted in place."""
+        config, stamped = self.config, read_stamp(self.out / "train")
+        if self.init is None:
+            settings = design(config.drafter, self.source, config.format)
+        else:
+            settings = adapt(self.init.settings, self.source, config.format) if config.format else self.init.settings
+        if _is_from_0_3(stamped) and settings.kind == "mtp":  # it followed an older vLLM
+            unset = [
+                key for key in ("taps", "norm_output") if getattr(config.drafter, key) == getattr(DrafterSettings, key)
+            ]
+            settings = replace(settings, **{key: stamped[f"drafter.{key}"] for key in unset})
+        if self.init:
+            self.init.settings = settings
+        return settings
+
     def _tapped_states(self) -> tuple[int, ...]:
         """What training reads of the target: the drafter's taps, and the last state for the teacher."""
-        drafter, layers = self.init.settings if self.init else self.config.drafter, self.source.layers
+        layers = self.source.layers
         if not self.config.train.joint:
             with suppress(ForedraftError):  # training refuses such a drafter, and the data stage needs none
-                return tuple(sorted({*drafter_class(drafter.kind).choose_taps(drafter, layers), layers + 1}))
+                return tuple(sorted({*drafter_class(self.drafter.kind).choose_taps(self.drafter, layers), layers + 1}))
         return ()
 
     def plan_training(self) -> TrainPlan:
-        config, k = self.config, trained_k(self.config)
-        if self.init and config.format:
-            self.init.settings = adapt(self.init.settings, self.source, config.format)
-        drafter = config.drafter if self.init else design(config.drafter, self.source, config.format)
+        config, k, drafter = self.config, trained_k(self.config), self.drafter
+        asked = config.drafter if self.init else drafter
         plan = TrainPlan(
-            self.data, drafter, config.objective, config.train, k, self.ranks.count, self.init, asdict(config)
+            self.data, asked, config.objective, config.train, k, self.ranks.count, self.init, asdict(config)
         )
         plan.check(self.out)
         return plan
