@@ -34,6 +34,7 @@ from foredraft.models.source import Source
 log = logging.getLogger(__name__)
 
 BY_TOKENS = "data.path (prompts)"
+NO_ROOM = "too long for the answering server"
 CHARACTERS_A_TOKEN = 4  # only for the time left
 
 
@@ -74,6 +75,8 @@ class DataPlan:
         self.digest = digest.hexdigest()[:12] if self.given else None
         if not self.count:
             raise self._too_few(0, self.dropped)
+        if self.mix.drops.firsts and first_rank():
+            log.warning("Left out of %s: %s.%s", self._origin(), counted(self.dropped), self.mix.drops.describe())
 
     def stamp(self) -> dict[str, Any]:
         """All that the answers depend on. A file counts by its prompts, not by its name, and a server as the target."""
@@ -163,8 +166,8 @@ class DataPlan:
         for count, (turn, whole) in enumerate(begun.answered, start=1):
             answer = whole[: min(self.settings.max_new_tokens, self.source.context - len(turn.prompt))]
             progress.count_answer(count / len(self._numbers(begun.shard)))
-            if len(answer) < 2:
-                begun.dropped["the answer leaves nothing to draft"] += 1
+            if reason := self._fault(turn, answer):
+                begun.dropped[reason] += 1
                 continue
             if len(answer) < len(whole) or (turn.answer is None and answer[-1] not in self.source.stop_tokens):
                 cut["the answer reached its length limit"] += 1
@@ -177,10 +180,22 @@ class DataPlan:
         write_shard(shard_path(self.folder, begun.shard), samples, counts, conversations)
         progress.finish_shard()
 
+    def _fault(self, turn: Turn, answer: list[int]) -> str | None:
+        if turn.answer is None and not answer:
+            return NO_ROOM
+        if len(answer) < 2:
+            return "the answer leaves nothing to draft"
+        if turn.answer and not self.source.stop_tokens.isdisjoint(turn.answer[:-1]):
+            return "the answer holds a stop token"
+        return None
+
     def finish(self) -> None:
         folder, corpus = self.folder, Corpus(self.folder, self.shards)
         dropped = corpus.dropped + self.dropped
         if corpus.conversations < 2:
+            if dropped[NO_ROOM]:  # or a server with a longer context would find nothing left to do
+                for shard in range(self.shards):
+                    shard_path(folder, shard).unlink()
             raise self._too_few(corpus.conversations, dropped)
         tokens = int(corpus.answer_lengths.sum())
         summary = {"kept": len(corpus), "answer_tokens": tokens, "cut": corpus.cut, "dropped": dropped}
@@ -199,5 +214,6 @@ class DataPlan:
 
     def _too_few(self, count: int, dropped: Counter[str]) -> ForedraftError:
         return ForedraftError(
-            f"{self._origin()} gave {count} usable prompts, and training needs 2. Dropped: {counted(dropped)}"
+            f"{self._origin()} gave {count} usable prompts, and training needs 2. Dropped: {counted(dropped)}."
+            + self.mix.drops.describe()
         )

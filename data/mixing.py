@@ -10,7 +10,8 @@ from foredraft.data.corpus import prompt_hash
 from foredraft.data.layouts import Conversation
 from foredraft.data.reading import read_conversations
 from foredraft.data.settings import DataSettings, Part
-from foredraft.models.chat import check_fits, encode_after, encode_rendered, render_answer, render_prompt
+from foredraft.data.turns import Drops, Turns, turns_of
+from foredraft.models.chat import encode_after, encode_rendered
 from foredraft.models.source import Source
 
 OWN_PROMPTS = 2304
@@ -46,6 +47,7 @@ class Mix:
         self.source, self.settings, self.parts = source, settings, settings.parts
         self.rows: dict[str, int | None] = dict.fromkeys(self.parts, settings.limit)
         self.shortest: str | None = None
+        self.drops = Drops(Counter())  # of the latest pass over the files
         if len(self.parts) > 1:
             self.rows.update(self._shares())
         own = [self.rows[key] for key, part in self.parts.items() if part.path is None]
@@ -73,36 +75,43 @@ class Mix:
 
     def texts(self, dropped: Counter[str]) -> Iterator[Text]:
         """Those of the files. The target's own prompts come after them."""
+        self.drops = Drops(dropped)
         for key, part in self.parts.items():
             if part.path is not None:
                 for row in islice(read_part(key, part, dropped), self.rows[key]):
-                    yield from self._texts(row, part.answers == "file", dropped)
+                    with self.drops.counting(row.origin):
+                        yield from self._texts(row, part.answers == "file")
 
-    def _texts(self, row: Conversation, keep: bool, dropped: Counter[str]) -> Iterator[Text]:
-        """Each turn's prompt is rendered afresh, as it is in serving: a template may drop earlier reasoning."""
-        every = self.settings.turns == "all" or (self.settings.turns is None and keep)
-        source, starts, origin = self.source, row.answer_starts[0 if every else -1 :], f"the prompt at {row.origin}"
+    def _texts(self, row: Conversation, keep: bool) -> Iterator[Text]:
+        turns = turns_of(self.source, row)
+        every = self.settings.turns == "all" or (self.settings.turns is None and keep and not row.logged)
+        chosen = range(len(turns.calls)) if every else self._last_and_calls(turns, row)
         opening = None
-        for index, start in enumerate(starts):
-            prompt = render_prompt(source, row.messages[:start], row.tools, origin)
-            if not 0 < len(prompt.encode()) < source.context - ADDED_TOKENS:  # tokenising is the slow part
-                (tokens,) = encode_rendered(source, [prompt])
-                if index and len(tokens) >= source.context:
-                    dropped["a later turn lies past the target's context"] += len(starts) - index
+        for count, index in enumerate(chosen):
+            with self.drops.counting(row.origin):
+                prompt = turns.prompt(index)
+                if tokens := self._overlong(prompt):
+                    if count:
+                        reason = "a later turn lies past the target's context"
+                        self.drops.add(reason, f"{row.origin}: {reason}", len(chosen) - count)
+                    else:
+                        self.drops.add_too_long(self.source, row.origin, tokens)
                     return
-                check_fits(source, tokens, origin)
-            opening = opening or (prompt if every else None)
-            if not keep:
-                yield Text(prompt, None, opening)
-            elif start == len(row.messages):
-                dropped["no answer in the file"] += 1
-            else:
-                answer = render_answer(source, row.messages[: start + 1], row.tools, f"the answer at {row.origin}")
-                calls = row.messages[start].get("tool_calls", ())
-                if all(str(call["function"].get("name", "")) in answer for call in calls):
-                    yield Text(prompt, answer, opening)
-                else:
-                    dropped["the chat template leaves out the tool call"] += 1
+                opening = opening or (prompt if every or len(chosen) > 1 else None)
+                yield Text(prompt, turns.answer(index, prompt) if keep else None, opening)
+
+    def _last_and_calls(self, turns: Turns, row: Conversation) -> list[int]:
+        """A conversation seldom ends with a call, so from last turns alone a drafter would learn none."""
+        with_calls = self.settings.turns is None and not row.logged
+        earlier = [index for index, calls in enumerate(turns.calls[:-1]) if calls and with_calls]
+        return [*earlier, len(turns.calls) - 1]
+
+    def _overlong(self, prompt: str) -> int | None:
+        """Its tokens, if they leave no room for an answer."""
+        if len(prompt.encode()) < self.source.context - ADDED_TOKENS:  # tokenising is the slow part
+            return None
+        (tokens,) = encode_rendered(self.source, [prompt])
+        return len(tokens) if len(tokens) >= self.source.context else None
 
 
 def read_part(key: str, part: Part, dropped: Counter[str]) -> Iterator[Conversation]:

@@ -112,7 +112,7 @@ def write_prompts(
         if words and source.stop_tokens.isdisjoint(new) and (whole := WHOLE_SENTENCES.match(text)):
             text = whole[0].rstrip()
         tokens = encode_prompt(source, task.format(text))
-        if text and text not in held_out and len(tokens) < source.context:
+        if new and text and text not in held_out and len(tokens) < source.context:
             prompts.append(tokens)
         else:
             dropped["empty, too long, or an evaluation prompt"] += 1

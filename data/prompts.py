@@ -8,17 +8,19 @@ from itertools import islice
 from foredraft.data.corpus import Corpus
 from foredraft.data.general import GENERAL_PROMPTS
 from foredraft.data.layouts import Conversation
-from foredraft.data.reading import read_conversations
+from foredraft.data.reading import counted, read_conversations
+from foredraft.data.turns import Drops, turns_of
 from foredraft.inference.messages import Prompt
 from foredraft.inference.settings import EvalSettings
-from foredraft.models.chat import check_fits, encode_prompt
+from foredraft.models.chat import encode_rendered
+from foredraft.models.errors import ForedraftError
 from foredraft.models.source import Source
 
 log = logging.getLogger(__name__)
 
 
 def read_prompts(source: Source, settings: EvalSettings) -> list[Prompt]:
-    prompts, dropped = [], Counter[str]()
+    drops = Drops(Counter())
     conversations: Iterator[Conversation]
     if settings.path is None:
         conversations = (
@@ -28,16 +30,25 @@ def read_prompts(source: Source, settings: EvalSettings) -> list[Prompt]:
         )
     else:
         conversations = read_conversations(
-            settings.path, key="eval", dropped=dropped, column=settings.column, split=settings.split
+            settings.path, key="eval", dropped=drops.counts, column=settings.column, split=settings.split
         )
-    for conversation in islice(conversations, settings.limit):
-        origin = f"the prompt at {conversation.origin}"
-        tokens = encode_prompt(source, conversation.prompt, conversation.tools, origin)
-        check_fits(source, tokens, origin)
-        prompts.append(Prompt(conversation.prompt[-1]["content"], tokens, conversation.category))
-    for reason, count in dropped.items():
-        log.warning("Left out of eval.path: %d (%s)", count, reason)
+    prompts = list(islice(_servable(source, conversations, drops), settings.limit))
+    origin = "the built-in prompts" if settings.path is None else f"eval.path={settings.path}"
+    if not prompts:
+        raise ForedraftError(f"No usable prompt in {origin}. Dropped: {counted(drops.counts)}.{drops.describe()}")
+    if drops.counts:
+        log.warning("Left out of %s: %s.%s", origin, counted(drops.counts), drops.describe())
     return prompts
+
+
+def _servable(source: Source, conversations: Iterator[Conversation], drops: Drops) -> Iterator[Prompt]:
+    for row in conversations:
+        with drops.counting(row.origin):
+            (tokens,) = encode_rendered(source, [turns_of(source, row).prompt(-1)])
+            if len(tokens) < source.context:
+                yield Prompt(row.prompt[-1]["content"], tokens, row.category)
+            else:
+                drops.add_too_long(source, row.origin, len(tokens))
 
 
 def held_out_prompts(source: Source, corpus: Corpus, indices: Iterable[int], limit: int | None) -> list[Prompt]:

@@ -16,7 +16,7 @@ class ServerSettings:
     url: str | None = None  # an OpenAI-compatible server that runs the target; null runs it here
     model: str | None = None  # null: the served model that has the target's name
     concurrency: int = 64
-    retries: int = 6
+    retries: int = 25  # about ten minutes, in which a large model's server can restart
     timeout: float = 600.0  # seconds for one answer
 
     def __post_init__(self) -> None:
@@ -52,7 +52,7 @@ class DataSettings:
     dtype: str = "auto"  # what is fast on the device, or what a stored run began with
     states_gb: float = 4.0  # disk for the target's states as it answers, which saves training its pass over those texts
     answers: str = "target"  # or "file", to keep the file's own
-    turns: str | None = None  # "all" or "last" assistant turns; null is all of the file's, or the target's last
+    turns: str | None = None  # "all" or "last" assistant turns; null: the file's all, the target's last and calls
     mix: list[Part] = field(default_factory=list)  # in place of `path`
     server: ServerSettings = field(default_factory=ServerSettings)
 

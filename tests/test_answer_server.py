@@ -3,22 +3,25 @@
 import json
 import threading
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import tiny
+import urllib3
 
 from foredraft import stages
 from foredraft.data import server as client
 from foredraft.data.answering import DataPlan
 from foredraft.data.corpus import Corpus, shard_path
+from foredraft.data.server import BACKOFF_SECONDS
 from foredraft.data.settings import KEY_VARIABLE, ServerSettings
 from foredraft.inference.messages import Request
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.errors import ForedraftError
+from foredraft.models.source import Source
 
 KEY = "sk-not-a-real-key"
 
@@ -183,6 +186,66 @@ def test_passing_faults_are_retried_and_a_lasting_one_loses_no_shard(config, ser
         stages.data(config)
     assert max(tries.values()) == 3 and shard_path(Path(config.out) / "data", 1).exists()
     assert samples(replace(config, data=replace(config.data, server=ServerSettings()))) == expected
+
+
+def limited(tokens):
+    """Refuses as SGLang does, which counts the answer in."""
+
+    def change(body, reply):
+        if isinstance(body["prompt"], list) and len(body["prompt"]) + body["max_tokens"] > tokens:
+            return 400, f"This model's maximum context length is {tokens} tokens on this server."
+        return 200, reply
+
+    return change
+
+
+@pytest.mark.parametrize("listed", [20, 22, None])
+def test_a_short_context_cuts_answers_and_costs_only_the_rows_that_do_not_fit(config, server, expected, listed):
+    server.models[1]["max_model_len"], server.change = listed, limited(20)
+    found, whole = samples(config), {tuple(prompt): answer for prompt, answer in expected}
+    assert len(found) > 5 and all(answer == whole[tuple(prompt)][: len(answer)] for prompt, answer in found)
+    if listed == 20:
+        assert found == [(prompt, answer[: 20 - len(prompt)]) for prompt, answer in expected if len(prompt) < 19]
+    too_long = sum(len(text) + 3 >= 20 for text in tiny.texts(20))
+    assert Corpus.open(Path(config.out) / "data").dropped["too long for the answering server"] == too_long > 0
+
+
+def test_a_server_with_room_for_no_row_leaves_them_all_to_the_next(config, server, expected):
+    server.change = limited(2)
+    with pytest.raises(ForedraftError, match=r"20 \(too long for the answering server"):
+        stages.data(config)
+    server.change = limited(512)
+    assert samples(config) == expected
+
+
+def test_the_default_retries_outlast_a_restart_of_five_minutes(config, server, source, monkeypatch):
+    pauses, aborted = [], []
+    monkeypatch.setattr(client, "BACKOFF_SECONDS", BACKOFF_SECONDS)
+    monkeypatch.setattr(urllib3.Retry, "sleep", lambda retry, _=None: pauses.append(retry.get_backoff_time()))
+
+    def change(body, reply):
+        if not aborted:
+            aborted.append(body)
+            return altered({"finish_reason": "abort"})(body, reply)
+        return None if sum(pauses) < 300 else (200, reply)
+
+    request = Request([2, 5, 1, 3], 4)
+    with closing(client.Server(source, ServerSettings(url=config.data.server.url, concurrency=1))) as target:
+        before = list(target.complete([request], DecodeSettings(mode="ar")))
+        server.change = change
+        assert list(target.complete([request], DecodeSettings(mode="ar"))) == before
+    assert sum(pauses) >= 300
+
+
+@pytest.mark.parametrize("penalties", [{}, {"repetition_penalty": 1.25, "presence_penalty": 0.5}])
+def test_the_server_is_told_the_targets_penalties_and_stop_tokens(config, server, source, penalties):
+    source, bodies = Source(source.name), []
+    source.penalties, source.stop_tokens = penalties, frozenset({1, 4})
+    server.change = lambda body, reply: bodies.append(body) or (200, reply)
+    DataPlan(source, replace(config.data, limit=2), 0, Path(config.out)).write_shards(None)
+    wanted = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "stop_token_ids": [1, 4]}
+    assert {name: bodies[-1][name] for name in wanted} == wanted | penalties
+    assert bodies[-1].get("repeat_penalty") == penalties.get("repetition_penalty")
 
 
 def another_vocabulary(ids):

@@ -91,9 +91,13 @@ def test_if_every_answer_is_empty_the_stage_stops(tmp_path, prompts):
         stages.data(tiny.config(source, tmp_path, prompts))
 
 
-def test_a_prompt_is_never_cut(source, tmp_path):
-    path = tiny.write_prompts(tmp_path / "long.jsonl", ["fine", "a" * 600])
-    with pytest.raises(ForedraftError, match=r"long\.jsonl, line 2 has 603 tokens.*limit of 512"):
+def test_a_prompt_is_never_cut_and_only_a_file_of_nothing_else_is_refused(source, tmp_path, caplog):
+    path = tiny.write_prompts(tmp_path / "long.jsonl", ["fine", "a" * 600, "good"])
+    plan = DataPlan(source, tiny.config(source, tmp_path, path).data, 0, tmp_path)
+    assert (plan.count, plan.dropped) == (2, {"the prompt fills the target's context": 1})
+    assert "long.jsonl, line 2 has 603 tokens" in caplog.text
+    tiny.write_prompts(tmp_path / "long.jsonl", ["a" * 600])
+    with pytest.raises(ForedraftError, match=r"long\.jsonl, line 1 has 603 tokens.*limit of 512"):
         stages.data(tiny.config(source, tmp_path / "out", path))
     assert not (tmp_path / "out").exists()
 

@@ -48,19 +48,24 @@ def configure(source, out, **data):
 
 
 def test_every_turn_is_supervised_without_the_targets_weights(source, tmp_path):
-    path = write(tmp_path / "a.jsonl", chat("a", "bc", "d", "e<bot>f<end>g"), chat("h", "i" * 30, "j"), chat("k", ""))
+    rows = chat("a", "bc", "d", "e<bot>fg"), chat("h", "i" * 30, "j"), chat("k", ""), chat("l", "m<end>n")
+    path = write(tmp_path / "a.jsonl", *rows)
     plan = DataPlan(source, configure(source, tmp_path, path=path, answers="file").data, 0, tmp_path)
     plan.write_shards(lambda: pytest.fail("the target was loaded"))
     plan.finish()
     corpus = Corpus.open(tmp_path)
     assert [tuple(map(source.tokenizer.decode, corpus[index])) for index in range(len(corpus))] == [
         ("<user>a<end><bot>", "bc<end>"),
-        ("<user>a<end><bot>bc<end><user>d<end><bot>", "e<bot>f<end>g<end>"),
+        ("<user>a<end><bot>bc<end><user>d<end><bot>", "e<bot>fg<end>"),
         ("<user>h<end><bot>", "i" * 24),
     ]
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["cut"] == {"the answer reached its length limit": 1}
-    assert summary["dropped"] == {"no answer in the file": 1, "the answer leaves nothing to draft": 1}
+    assert summary["dropped"] == {
+        "no answer in the file": 1,
+        "the answer leaves nothing to draft": 1,
+        "the answer holds a stop token": 1,
+    }
     packed = pack([corpus[0]], [(torch.zeros(6, 1), torch.arange(6)[:, None])])
     first = packed.anchors[0]
     assert (packed.taps[first], packed.tokens[first], packed.labels[packed.anchors].tolist()) == (3, 6, [7, 1])
@@ -117,7 +122,7 @@ def test_a_tool_call_is_supervised_and_its_result_is_not(source, tmp_path, lead)
 def test_a_rows_tools_replace_those_of_the_templates_arguments(source):
     source = with_template(source, "{{ tools[0].name }}")
     source.template = {"tools": [{"name": "usual"}]}
-    assert [render_prompt(source, chat("a"), tools, "") for tools in (None, [{"name": "own"}])] == ["usual", "own"]
+    assert [render_prompt(source, chat("a"), tools) for tools in (None, [{"name": "own"}])] == ["usual", "own"]
 
 
 def test_turns_past_the_context_are_counted(source, tmp_path):
@@ -165,7 +170,7 @@ def test_one_conversation_is_too_few(source, tmp_path):
 def test_prompts_get_the_same_tokens_in_a_batch(source, template):
     source, chats = with_template(source, template), [chat(text) for text in tiny.texts(9)]
     source.tokenizer.backend_tokenizer.enable_truncation(4)
-    batch = encode_rendered(source, [render_prompt(source, messages, None, "") for messages in chats])
+    batch = encode_rendered(source, [render_prompt(source, messages, None) for messages in chats])
     assert batch == [encode_prompt(source, messages) for messages in chats]
 
 
