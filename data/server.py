@@ -26,7 +26,6 @@ PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
 BACKOFF_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 30
 FIRST_RETRIES = 6  # half a minute: a server that has never answered is more likely at another address
-NEUTRAL_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 TOO_LONG = re.compile(
     r"context[ _](length|size|window|limit)|too (long|large)|longer than|max\w*[ _](\w+[ _])?len", re.I
 )
@@ -144,9 +143,9 @@ class Server:
 
     def _answer(self, sampling: DecodeSettings, request: Request, max_tokens: int) -> Reply:
         """Every way of sampling is named, so that the server's own defaults count for nothing."""
-        penalties: dict[str, float] = NEUTRAL_PENALTIES | self.source.penalties
-        if "repetition_penalty" in self.source.penalties:  # llama.cpp's names; by itself it looks back 64 tokens
-            penalties["repeat_penalty"] = penalties["repetition_penalty"]
+        penalties: dict[str, float] = request.penalties._asdict()
+        if request.penalties.repetition_penalty != 1:  # llama.cpp's names; by itself it looks back 64 tokens
+            penalties["repeat_penalty"] = request.penalties.repetition_penalty
             penalties["repeat_last_n"] = len(request.prompt) + max_tokens
         return self._completion(
             prompt=request.prompt,
