@@ -20,9 +20,9 @@ from foredraft.inference.engine import Engine
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.checkpoint import save_drafter
+from foredraft.models.common.hardware import describe, pick_device, synchronize
 from foredraft.models.drafter import Profile, drafter_class
-from foredraft.models.hardware import describe, pick_device, synchronize
+from foredraft.models.formats.checkpoint import save_drafter
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 

@@ -28,8 +28,8 @@ from foredraft import stages
 from foredraft.conf.schema import Config
 from foredraft.data.corpus import Corpus
 from foredraft.data.settings import DataSettings
-from foredraft.models.chat import encode_prompt
-from foredraft.models.hardware import describe, pick_device
+from foredraft.models.chat.prompts import encode_prompt
+from foredraft.models.common.hardware import describe, pick_device
 from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
 

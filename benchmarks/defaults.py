@@ -14,14 +14,14 @@ from time import perf_counter
 import torch
 from tabulate import tabulate
 
-from foredraft.data.prompts import read_prompts
-from foredraft.inference import metrics
+from foredraft.data.prompts.evaluation import read_prompts
 from foredraft.inference.engine import Engine, numbered_requests
+from foredraft.inference.evaluation import metrics
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request
 from foredraft.inference.replay import BATCH_SIZE, replay
 from foredraft.inference.settings import DecodeSettings, EvalSettings
-from foredraft.models.checkpoint import Checkpoint, save_drafter
+from foredraft.models.formats.checkpoint import Checkpoint, save_drafter
 
 TURN = 2  # prompts, or one batch
 

@@ -19,12 +19,12 @@ from typing import Any
 
 from tabulate import tabulate
 
-from foredraft.data.general import GENERAL_PROMPTS
+from foredraft.data.prompts.built_in import GENERAL_PROMPTS
 from foredraft.inference.engine import Engine
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.chat import encode_prompt
+from foredraft.models.chat.prompts import encode_prompt
 from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
 

@@ -18,11 +18,11 @@ import psutil
 import torch
 from transformers import LlamaConfig
 
-from foredraft.models.checkpoint import Checkpoint, describe_target
+from foredraft.models.common.files import write_json
 from foredraft.models.drafter import drafter_class, drafter_settings
-from foredraft.models.export import export_drafter, safetensors_header
-from foredraft.models.files import write_json
-from foredraft.models.layouts import LAYOUTS
+from foredraft.models.formats.checkpoint import Checkpoint, describe_target
+from foredraft.models.formats.export import export_drafter, safetensors_header
+from foredraft.models.formats.layouts import LAYOUTS
 from foredraft.models.source import Source
 
 VOCABULARY, HIDDEN = 128256, 8192

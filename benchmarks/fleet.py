@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from foredraft.inference.loop import decode
 from foredraft.inference.messages import Answer, Draft, Request, Span, Verdict
-from foredraft.inference.replay import Recorded, Recording
+from foredraft.inference.replay import RecordedVerifier, Recording
 from foredraft.inference.service import link
-from foredraft.inference.service.client import ServedSpeculator
+from foredraft.inference.service.client import ServiceSpeculator
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.hardware import cores
+from foredraft.models.common.hardware import cores
 from foredraft.models.source import Source
 
 CORES = cores()
@@ -36,7 +36,7 @@ def service(**keys: Any) -> Iterator[tuple[str, subprocess.Popen]]:
             process.kill()
 
 
-class Paced(Recorded):
+class Paced(RecordedVerifier):
     """Takes as long as a target would, but no processor."""
 
     def __init__(self, recordings: list[Recording], seconds: float) -> None:
@@ -63,7 +63,7 @@ def play(
     start = time.perf_counter()
 
     def verifier(number: int) -> Played:
-        client, answers, trace = ServedSpeculator(settings, target), [], []
+        client, answers, trace = ServiceSpeculator(settings, target), [], []
         client.connect(settings)
         order = [(number + step) % len(recordings) for step in range(len(recordings))]
         mine = [recordings[index] for index in order]

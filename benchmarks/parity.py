@@ -132,8 +132,8 @@ def randomize(model: Any) -> Any:
 
 
 def make_drafter(target: Any, values: dict[str, Any], folder: Path) -> str:
-    from foredraft.models.checkpoint import save_drafter
     from foredraft.models.drafter import drafter_class, drafter_settings
+    from foredraft.models.formats.checkpoint import save_drafter
 
     settings, whole = drafter_settings(**{"vocabulary": 64} | values), target.sizes.vocabulary
     kept = torch.randperm(whole)[: settings.vocabulary].sort().values
@@ -165,8 +165,8 @@ def in_foredraft(checkpoint: str, prompts: Any, k: int, length: int) -> list[dic
 
 
 def make_job(name: str, checkpoint: str, format: str, out: Path, prompts: Any, length: int) -> Job:
-    from foredraft.models.checkpoint import Checkpoint
-    from foredraft.models.export import export_drafter
+    from foredraft.models.formats.checkpoint import Checkpoint
+    from foredraft.models.formats.export import export_drafter
 
     opened = Checkpoint(checkpoint)
     command = shlex.split(export_drafter(opened, format, out))

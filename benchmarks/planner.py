@@ -20,13 +20,13 @@ from time import perf_counter
 import psutil
 from tabulate import tabulate
 
-from foredraft.data.general import GENERAL_PROMPTS
-from foredraft.inference import metrics
-from foredraft.inference.calibration import Curves
+from foredraft.data.prompts.built_in import GENERAL_PROMPTS
+from foredraft.inference.auto.cost_model import Curves
 from foredraft.inference.engine import Engine
+from foredraft.inference.evaluation import metrics
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request
-from foredraft.inference.planner.hardware import read_hardware
+from foredraft.inference.planner.hardware_profile import read_hardware
 from foredraft.inference.planner.inputs import ASSUMED, read_models
 from foredraft.inference.planner.scenario import Scenario
 from foredraft.inference.planner.settings import PlanSettings
@@ -34,7 +34,7 @@ from foredraft.inference.planner.shapes import shape_of
 from foredraft.inference.planner.sharing import Simulation
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.chat import encode_prompt
+from foredraft.models.chat.prompts import encode_prompt
 from foredraft.models.settings import DrafterSettings, TargetSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-{}-Instruct"

@@ -26,15 +26,15 @@ import torch
 from fleet import CORES, Played, play, service
 from malformed import send_malformed
 
-from foredraft.data.general import GENERAL_PROMPTS
-from foredraft.inference import metrics
+from foredraft.data.prompts.built_in import GENERAL_PROMPTS
 from foredraft.inference.engine import Engine
+from foredraft.inference.evaluation import metrics
+from foredraft.inference.evaluation.timeline import handoff
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Answer, Request, Span
 from foredraft.inference.replay import replay
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.timeline import handoff
-from foredraft.models.hardware import running_on
+from foredraft.models.common.hardware import running_on
 from foredraft.models.settings import TargetSettings
 
 Json = dict[str, Any]

@@ -25,14 +25,14 @@ from transformers import LlamaConfig
 
 from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
+from foredraft.models.common.hardware import keep_freed_memory, pick_device, synchronize
 from foredraft.models.drafter import drafter_class
-from foredraft.models.hardware import keep_freed_memory, pick_device, synchronize
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
-from foredraft.train.loss import HeadLoss
-from foredraft.train.objectives import make_objective
+from foredraft.train.objective.depth_weights import make_objective
+from foredraft.train.objective.loss import HeadLoss
+from foredraft.train.objective.unroll import Unroll
 from foredraft.train.settings import ObjectiveSettings
-from foredraft.train.unroll import Unroll
 
 DEVICE = pick_device(None, "device")
 ACCEPTANCE = 0.8

@@ -15,11 +15,11 @@ import torch
 
 from foredraft.conf.schema import QUICK_START_TARGET
 from foredraft.data.corpus import Corpus
-from foredraft.inference.loading import load_verifier
+from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.checkpoint import open_checkpoint
+from foredraft.models.common.hardware import keep_freed_memory
 from foredraft.models.drafters.eagle3 import Eagle3
-from foredraft.models.hardware import keep_freed_memory
+from foredraft.models.formats.checkpoint import open_checkpoint
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 from foredraft.train.feed import Feed

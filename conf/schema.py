@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 
 from foredraft.data.settings import DataSettings
-from foredraft.inference.comparison import CompareSettings
+from foredraft.inference.evaluation.compare import CompareSettings
 from foredraft.inference.planner.settings import PlanSettings
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings, EvalSettings
 from foredraft.models.errors import require, require_choice
-from foredraft.models.runtimes import FORMATS
+from foredraft.models.formats.runtimes import FORMATS
 from foredraft.models.settings import DrafterSettings, TargetSettings
-from foredraft.train.assumptions import AssumeSettings
+from foredraft.train.dry_run.assumptions import AssumeSettings
 from foredraft.train.settings import ObjectiveSettings, TrainSettings
 
 QUICK_START_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,1 @@
+"""The data stage: prompts in, shards of the target's answers out."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
+from foredraft.models.common.files import atomic, open_tensors, read_json
 from foredraft.models.errors import ForedraftError
-from foredraft.models.files import atomic, open_tensors, read_json
 
 FORMAT_VERSION = 1
 

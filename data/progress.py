@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from foredraft.inference.progress import progress
+from foredraft.models.common.progress import progress
 
 BAR = "{l_bar}{bar}| [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
 

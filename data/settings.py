@@ -4,8 +4,8 @@ import math
 import re
 from dataclasses import dataclass, field
 
+from foredraft.models.common.hardware import DTYPE_CHOICES
 from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
-from foredraft.models.hardware import DTYPE_CHOICES
 
 KEY_VARIABLE = "FOREDRAFT_SERVER_KEY"
 ANSWERS = ("target", "file")

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.data.corpus import prompt_hash, shard_path
+from foredraft.models.common.files import atomic, open_tensors
 from foredraft.models.errors import ForedraftError
-from foredraft.models.files import atomic, open_tensors
 
 FOLDER = "states"
 STORED_DTYPE = torch.bfloat16

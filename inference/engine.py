@@ -8,29 +8,29 @@ from typing import TYPE_CHECKING, Self
 
 import torch
 
-from foredraft.inference.drafting import DraftRunner
-from foredraft.inference.loading import load_drafter, load_verifier
-from foredraft.inference.loop import Speculates, decode, finished, room
+from foredraft.inference.auto.payoff import PayoffGuard
+from foredraft.inference.auto.profile import fit_profile
+from foredraft.inference.auto.timing import Timers
+from foredraft.inference.auto.tuner import TunedSettings, Tuner
+from foredraft.inference.loop import Speculator, cache_shape, decode, finished
 from foredraft.inference.messages import Answer, Penalties, Prompt, Request, Span, request_seed
-from foredraft.inference.payoff import PayoffGuard
-from foredraft.inference.placement import Placement
-from foredraft.inference.profile import fit_profile
-from foredraft.inference.remote import INTERRUPTED, RemoteSpeculator
 from foredraft.inference.replay import Recording, record
+from foredraft.inference.runtime.loading import load_drafter, load_verifier
+from foredraft.inference.runtime.placement import Placement
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator import Speculator
-from foredraft.inference.timing import Timers
-from foredraft.inference.tuning import Plan, Tuner
-from foredraft.models.chat import Messages, check_fits, encode_prompt
-from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint, open_checkpoint
+from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.inference.speculator.runner import DraftRunner
+from foredraft.inference.transport.process import INTERRUPTED, ProcessSpeculator
+from foredraft.models.chat.prompts import Messages, check_fits, encode_prompt
+from foredraft.models.common.hardware import explaining_out_of_memory, running_on
 from foredraft.models.drafter import ASSUMED_PROFILE, Profile
 from foredraft.models.errors import ForedraftError
-from foredraft.models.hardware import fitting, running_on
+from foredraft.models.formats.checkpoint import Checkpoint, LanguageModelCheckpoint, open_checkpoint
 from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
 
 if TYPE_CHECKING:
-    from foredraft.inference.service.client import ServedSpeculator
+    from foredraft.inference.service.client import ServiceSpeculator
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class Engine:
         self.source, self.checkpoint = open_models(checkpoint, self.target, modes)
         self.placement = Placement.choose(self.target, self.settings)
         self._name, self._remote = str(checkpoint), None
-        self._service: ServedSpeculator | None = None
+        self._service: ServiceSpeculator | None = None
         if self.placement.served:
             from foredraft.inference.service import client
 
@@ -150,7 +150,7 @@ class Engine:
     def run(
         self,
         requests: Sequence[Request],
-        settings: DecodeSettings | Plan | None = None,
+        settings: DecodeSettings | TunedSettings | None = None,
         trace: list[Span] | None = None,
     ) -> Iterator[Answer]:
         """Yield answers as they grow. `settings` may differ from the engine's in all but dtype and placement."""
@@ -163,7 +163,9 @@ class Engine:
         if self._running is not running:
             raise ForedraftError("an engine decodes one run at a time, and a later one has ended this one")
 
-    def _run(self, requests: Sequence[Request], plan: Plan, trace: list[Span] | None) -> Generator[Answer, None, None]:
+    def _run(
+        self, requests: Sequence[Request], plan: TunedSettings, trace: list[Span] | None
+    ) -> Generator[Answer, None, None]:
         settings, speculator = plan.settings, self._speculator(plan.settings)
         if self._service and speculator is self._service:
             if self._service.taps is None:
@@ -174,11 +176,11 @@ class Engine:
         else:
             self.verifier.configure(settings)
         share = self.placement.verifier_cores if settings.mode == "ssd" else None
-        with running_on(share), fitting("decode.batch_size", "decode.max_new_tokens", "decode.budget"):
+        with running_on(share), explaining_out_of_memory("decode.batch_size", "decode.max_new_tokens", "decode.budget"):
             drafts = self._guarded(speculator, plan) if speculator else None
             yield from decode(requests, settings, self.verifier, drafts, plan.fast_from, trace)
 
-    def _guarded(self, speculator: Speculates, plan: Plan) -> Speculates:
+    def _guarded(self, speculator: Speculator, plan: TunedSettings) -> Speculator:
         """A guard outlasts its run, so that what drafting gained on earlier prompts counts."""
         if plan.round_costs is None:
             return speculator
@@ -187,12 +189,12 @@ class Engine:
             guard = self._guards[key] = PayoffGuard(speculator, plan.round_costs)
         return guard
 
-    def warm_up(self, requests: Sequence[Request], settings: DecodeSettings | Plan) -> None:
+    def warm_up(self, requests: Sequence[Request], settings: DecodeSettings | TunedSettings) -> None:
         """Allocate the caches that `requests` need, and pay what only the first rounds cost."""
         plan = self._plan_for(requests, settings)._replace(round_costs=None)
         settings, fast_from = plan.settings, plan.fast_from
         speculator = self._speculator(settings)
-        rows, slots = room(requests, settings, speculator is not None)
+        rows, slots = cache_shape(requests, settings, speculator is not None)
         self.verifier.cache.reserve(rows, slots)
         if speculator:
             speculator.begin(settings, rows, slots, fast_from)
@@ -208,13 +210,13 @@ class Engine:
     def speculator_lost(self) -> bool:
         return any(speculator and speculator.lost for speculator in (self._remote, self._service))
 
-    def plan(self, settings: DecodeSettings | Plan) -> Plan:
+    def plan(self, settings: DecodeSettings | TunedSettings) -> TunedSettings:
         """With each `auto` chosen, which the first time takes a few timed passes."""
-        return settings if isinstance(settings, Plan) else self.tuner.plan(settings)
+        return settings if isinstance(settings, TunedSettings) else self.tuner.plan(settings)
 
-    def _plan_for(self, requests: Sequence[Request], settings: DecodeSettings | Plan) -> Plan:
+    def _plan_for(self, requests: Sequence[Request], settings: DecodeSettings | TunedSettings) -> TunedSettings:
         """A batch that the requests cannot fill is not timed. Powers of two keep the number of plans small."""
-        if isinstance(settings, Plan):
+        if isinstance(settings, TunedSettings):
             return settings
         filled = 1 << (len(requests) - 1).bit_length()
         return self.plan(replace(settings, batch_size=min(settings.batch_size, filled)))
@@ -246,19 +248,19 @@ class Engine:
         return fit_profile(self.inline.drafter, self.record(finished(self.run(requests, greedy))), greedy).profile
 
     @cached_property
-    def inline(self) -> Speculator:
+    def inline(self) -> LocalSpeculator:
         """The speculator of sd and of replay: in this process, beside the target."""
         return self._load_speculator(self.placement.verifier)
 
-    def _load_speculator(self, device: torch.device) -> Speculator:
-        return Speculator(load_drafter(self._drafter(), self.settings.dtype, device, self.target.compile))
+    def _load_speculator(self, device: torch.device) -> LocalSpeculator:
+        return LocalSpeculator(load_drafter(self._drafter(), self.settings.dtype, device, self.target.compile))
 
     def _drafter(self) -> Checkpoint | LanguageModelCheckpoint:
         if self.checkpoint is None:
             raise ForedraftError(NO_DRAFTER)
         return self.checkpoint
 
-    def _speculator(self, settings: DecodeSettings) -> "Speculator | RemoteSpeculator | ServedSpeculator | None":
+    def _speculator(self, settings: DecodeSettings) -> "LocalSpeculator | ProcessSpeculator | ServiceSpeculator | None":
         mode = settings.mode
         if mode == "sd" and not settings.drafter_alone:
             self.inline.drafter.profile = self.profile
@@ -270,13 +272,13 @@ class Engine:
             self._remote.connect(self.profile)
         return self._remote if mode == "ssd" else self.inline if mode == "sd" else None
 
-    def _start_remote(self) -> RemoteSpeculator:
+    def _start_remote(self) -> ProcessSpeculator:
         self._drafter()
         if self.placement.shared:
             log.warning(
                 "ssd has no second device here: both sides share %s, so it will be slow.", self.placement.verifier
             )
-        return RemoteSpeculator(
+        return ProcessSpeculator(
             checkpoint=self._name,
             target=self.source.name,
             dtype=self.settings.dtype,

@@ -26,7 +26,7 @@ class Verifies(Protocol):
     def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]: ...
 
 
-class Speculates(Protocol):
+class Speculator(Protocol):
     spans: list[Span]
 
     def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None) -> None: ...
@@ -34,7 +34,7 @@ class Speculates(Protocol):
     def end(self) -> None: ...
 
 
-def room(requests: Sequence[Request], settings: DecodeSettings, drafts: bool) -> tuple[int, int]:
+def cache_shape(requests: Sequence[Request], settings: DecodeSettings, drafts: bool) -> tuple[int, int]:
     """The rows and slots of cache that the requests need."""
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
     return min(settings.batch_size, len(requests)), longest + (settings.size + 1 if drafts else 0)
@@ -45,7 +45,7 @@ def decode(
     requests: Sequence[Request],
     settings: DecodeSettings,
     verifier: Verifies,
-    speculator: Speculates | None = None,
+    speculator: Speculator | None = None,
     fast_from: int | None = None,
     trace: list[Span] | None = None,
 ) -> Iterator[Answer]:
@@ -54,7 +54,7 @@ def decode(
         return
     clock = perf_counter()
     waiting = deque(Answer(index, request) for index, request in enumerate(requests))
-    rows, slots = room(requests, settings, speculator is not None)
+    rows, slots = cache_shape(requests, settings, speculator is not None)
     verifier.begin(requests, rows, slots)
     if speculator:
         speculator.begin(settings, rows, slots, fast_from)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foredraft.models.hardware import send
+from foredraft.models.common.hardware import to_device
 
 
 class Prompt(NamedTuple):
@@ -118,13 +118,13 @@ class Answer:
 
 
 @lru_cache(maxsize=1024)
-def lineage(parents: tuple[int, ...], device: torch.device) -> Tensor:
+def ancestor_mask(parents: tuple[int, ...], device: torch.device) -> Tensor:
     """[node, other]: whether `other` is the node or one of its ancestors."""
     rows = [[True] + [False] * len(parents)]
     for node, parent in enumerate(parents, start=1):
         rows.append([*rows[parent][:node], True, *rows[parent][node + 1 :]])
-    return send(rows, device)
+    return to_device(rows, device)
 
 
-def lineages(drafts: list[Draft], device: torch.device) -> Tensor:
-    return torch.stack([lineage(tuple(draft.parents), device) for draft in drafts])
+def tree_masks(drafts: list[Draft], device: torch.device) -> Tensor:
+    return torch.stack([ancestor_mask(tuple(draft.parents), device) for draft in drafts])

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from foredraft.inference.messages import Answer, Draft
-from foredraft.models.hardware import send
+from foredraft.models.common.hardware import to_device
 
 
 def penalize(logits: Tensor, answers: list[Answer], drafts: list[Draft], tree_mask: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def penalize(logits: Tensor, answers: list[Answer], drafts: list[Draft], tree_ma
     """
     tokens, in_answer = _histories(answers, drafts, tree_mask)
     penalties = [answer.request.penalties for answer in answers]
-    repetition, presence, frequency = send(penalties, logits.device).float().T[..., None, None]
+    repetition, presence, frequency = to_device(penalties, logits.device).float().T[..., None, None]
     logits = logits.float()
     seen = logits.gather(-1, tokens)
     seen = torch.where(seen > 0, seen / repetition, seen * repetition)

@@ -12,10 +12,10 @@ from foredraft.inference.loop import decode, finished
 from foredraft.inference.messages import Answer, Draft, Request, Verdict
 from foredraft.inference.sampling import accept
 from foredraft.inference.settings import MOST_BRANCH_TOKENS, DecodeSettings
-from foredraft.inference.speculation import SpeculationCache
-from foredraft.inference.speculator import Speculator
+from foredraft.inference.speculator.branch_cache import BranchCache
+from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.verifier import Verifier
-from foredraft.models.hardware import send
+from foredraft.models.common.hardware import to_device
 
 BATCH_SIZE = 32
 MOST_NODES = 1024  # in the drafts of one batch
@@ -32,14 +32,14 @@ def record(verifier: Verifier, prompt: list[int], answer: list[int], seed: int =
     return Recording(prompt, answer, verifier.features(prompt + answer[:-1])[1], seed)
 
 
-def replay(recordings: Sequence[Recording], speculator: Speculator, settings: DecodeSettings) -> list[Answer]:
+def replay(recordings: Sequence[Recording], speculator: LocalSpeculator, settings: DecodeSettings) -> list[Answer]:
     """In batches of like length, because attention pays for the longest. The answers come in the order given."""
     inline = _Inline(speculator) if settings.mode == "ssd" else speculator
     settings = replace(settings, batch_size=max(settings.batch_size, _batch_size(settings)))
     order = sorted(range(len(recordings)), key=lambda index: len(recordings[index].prompt))
     ordered = [recordings[index] for index in order]
     requests = [Request(each.prompt, len(each.answer), seed=each.seed) for each in ordered]
-    answers = finished(decode(requests, settings, Recorded(ordered, speculator.runner.device), inline))
+    answers = finished(decode(requests, settings, RecordedVerifier(ordered, speculator.runner.device), inline))
     return [replace(answer, index=index) for index, answer in sorted(zip(order, answers, strict=True))]
 
 
@@ -49,18 +49,18 @@ def _batch_size(settings: DecodeSettings) -> int:
     return min(BATCH_SIZE, MOST_NODES // settings.size, MOST_BRANCH_TOKENS // (budget * settings.size))
 
 
-class Clairvoyant(Speculator):
+class OracleSpeculator(LocalSpeculator):
     """ssd in which every outcome was guessed. What it accepts less than sd is the cost of staleness alone."""
 
     def propose(self, verdicts: list[Verdict]) -> list[Draft]:
         if ahead := self.ahead:
             outcomes = {verdict.request: [verdict.node, verdict.tokens[-1]] for verdict in verdicts}
-            real = send([[outcomes.get(request, [0, 0])] for request in self.texts], self.runner.device)
-            self.ahead = SpeculationCache(ahead.batch, ahead.drafts, ahead.glue, *real.unbind(-1))
+            real = to_device([[outcomes.get(request, [0, 0])] for request in self.texts], self.runner.device)
+            self.ahead = BranchCache(ahead.batch, ahead.drafts, ahead.glue, *real.unbind(-1))
         return super().propose(verdicts)
 
 
-class Recorded:
+class RecordedVerifier:
     def __init__(self, recordings: Sequence[Recording], device: torch.device | None = None) -> None:
         """A recording's taps are on `device` only while it is replayed."""
         self.recordings, self.device = recordings, device
@@ -95,7 +95,7 @@ class Recorded:
 class _Inline:
     """ssd with a verifier that has always answered already: of all branches, only a hit's is ever drafted."""
 
-    def __init__(self, speculator: Speculator) -> None:
+    def __init__(self, speculator: LocalSpeculator) -> None:
         self.speculator, self.spans = speculator, speculator.spans
         self.begin, self.end = speculator.begin, speculator.end
 

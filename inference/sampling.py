@@ -9,7 +9,7 @@ from torch import Tensor
 from foredraft.inference import noise
 from foredraft.inference.messages import Draft
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.hardware import send
+from foredraft.models.common.hardware import to_device
 
 BLOCK = 32  # `top` is fastest over a multiple of this many scores
 NUCLEUS = 512  # top-p looks among this many tokens first, because sorting them all costs as much as the model
@@ -99,7 +99,7 @@ def choose(
     for row, draft in enumerate(drafts):
         if draft.probabilities is not None:
             q[row, : len(draft.probabilities), vocabulary] = draft.probabilities.to(q.device)
-    proposed = F.pad(send([draft.tokens for draft in drafts], p.device), (0, 1))[..., None]
+    proposed = F.pad(to_device([draft.tokens for draft in drafts], p.device), (0, 1))[..., None]
     p_proposed, q_proposed = p.gather(-1, proposed)[..., 0], q.gather(-1, proposed)[..., 0]
     luck = noise.uniform(noise.keys(seeds, positions, noise.ACCEPT))
     accepted = (q_proposed > 0) & (luck * q_proposed < p_proposed)

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from foredraft.models.common.hardware import DTYPE_CHOICES
 from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
-from foredraft.models.hardware import DTYPE_CHOICES
 
 MODES = ("ar", "sd", "ssd")
 FANOUTS = ("ranked", "drafter", "geometric", "uniform")

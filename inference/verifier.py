@@ -7,23 +7,23 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from foredraft.inference.cache import Cache, require_memory
-from foredraft.inference.memory import logit_bytes
-from foredraft.inference.messages import NO_DRAFT, NO_PENALTIES, Answer, Draft, Request, Verdict, lineages, padded
+from foredraft.inference.messages import NO_DRAFT, NO_PENALTIES, Answer, Draft, Request, Verdict, padded, tree_masks
 from foredraft.inference.penalties import penalize
+from foredraft.inference.runtime.kv_cache import KVCache, require_memory
+from foredraft.inference.runtime.memory import logit_bytes
 from foredraft.inference.sampling import accept, argmax, choose
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.hardware import send
+from foredraft.models.common.hardware import to_device
 from foredraft.models.layers import Context
-from foredraft.models.target import Target
+from foredraft.models.targets.fused import FusedModel
 
 PADDED_PROMPT_TOKENS = 1024  # prompts that join together are read together, up to this many tokens
 
 
 class Verifier:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: FusedModel) -> None:
         self.target = target
-        self.cache = Cache(target.stack)
+        self.cache = KVCache(target.stack)
         self.device = self.cache.device
         self.penalized = False
         self.configure(DecodeSettings())
@@ -43,7 +43,7 @@ class Verifier:
         shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
         self.shared, self.shared_taps = len(shared), None
         if shared:
-            _, taps = self.cache.fill(self._read, 0, 0, send([shared], self.device))
+            _, taps = self.cache.fill(self._read, 0, 0, to_device([shared], self.device))
             self.shared_taps = taps[0]
             for kv in self.cache.parts:
                 kv[:, 1:rows, :, :, : self.shared] = kv[:, :1, :, :, : self.shared]
@@ -58,11 +58,11 @@ class Verifier:
         verdicts: list[Verdict] = []
         for group in self._groups(joining):
             prompts = [answer.request.prompt[self.shared :] for answer in group]
-            tokens = send([p + [0] * (max(map(len, prompts)) - len(p)) for p in prompts], self.device)
+            tokens = to_device([p + [0] * (max(map(len, prompts)) - len(p)) for p in prompts], self.device)
             states, taps = self.cache.fill(self._read, len(active) + len(verdicts), self.shared, tokens)
             last = states[list(range(len(group))), [len(prompt) - 1 for prompt in prompts]]
             drafts = [NO_DRAFT] * len(group)
-            chosen = self._choose(self.target.head(last[:, None]), group, drafts, lineages(drafts, self.device))
+            chosen = self._choose(self.target.head(last[:, None]), group, drafts, tree_masks(drafts, self.device))
             for answer, prompt, own, (token,) in zip(group, prompts, taps, chosen, strict=True):
                 own = own[: len(prompt)]
                 own = own if self.shared_taps is None else torch.cat([self.shared_taps, own])
@@ -83,11 +83,11 @@ class Verifier:
         self.cache.arrange([answer.index for answer in active])
         level = padded(drafts)
         rows = [[answer.tokens[-1], *draft.tokens] for answer, draft in zip(active, level, strict=True)]
-        sight = lineages(level, self.device)
+        tree_mask = tree_masks(level, self.device)
         view = self.cache.view([answer.length - 1 for answer in active])
-        logits, taps = view.run(self.judge, sight, send(rows, self.device))
+        logits, taps = view.run(self.judge, tree_mask, to_device(rows, self.device))
         verdicts = []
-        for row, chosen in enumerate(self._choose(logits, active, level, sight)):
+        for row, chosen in enumerate(self._choose(logits, active, level, tree_mask)):
             answer, path = active[row], accept(drafts[row], chosen)
             if path[-1] < len(path):
                 own = taps[row, : len(path)]
@@ -98,13 +98,13 @@ class Verifier:
             verdicts.append(Verdict(answer.index, answer.request.seed, path[-1], [chosen[n] for n in path], own))
         return verdicts
 
-    def _choose(self, logits: Tensor, answers: list[Answer], drafts: list[Draft], sight: Tensor) -> list[list[int]]:
+    def _choose(self, logits: Tensor, answers: list[Answer], drafts: list[Draft], tree_mask: Tensor) -> list[list[int]]:
         if self.penalized:
-            logits = penalize(logits, answers, drafts, sight)
+            logits = penalize(logits, answers, drafts, tree_mask)
         if self.settings.temperature == 0:
             return argmax(logits).tolist()
-        seeds, ends = send([[a.request.seed, a.length] for a in answers], self.device).unbind(1)
-        positions = ends[:, None] + sight.sum(-1) - 1
+        seeds, ends = to_device([[a.request.seed, a.length] for a in answers], self.device).unbind(1)
+        positions = ends[:, None] + tree_mask.sum(-1) - 1
         return choose(logits, seeds, positions, drafts, self.vocabulary, self.settings).tolist()
 
     def features(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -116,7 +116,7 @@ class Verifier:
         """The `features` of several texts in one pass. Padding comes after a text, where none of it looks."""
         longest = max(map(len, texts))
         self.cache.reserve(len(texts), longest)
-        tokens = send([[*text, *[0] * (longest - len(text))] for text in texts], self.device)
+        tokens = to_device([[*text, *[0] * (longest - len(text))] for text in texts], self.device)
         states, taps = self.cache.fill(self._read, 0, 0, tokens)
         if not states.isfinite().all():  # no mask hides a NaN, so it would spoil the texts after these
             self.cache.release()
@@ -127,7 +127,7 @@ class Verifier:
 class _Pass:
     """A step of the target. Equal passes compare equal, so their CUDA graphs outlive a change of mode."""
 
-    target: Target
+    target: FusedModel
     taps: tuple[int, ...]
     head: bool
 

@@ -1,0 +1,1 @@
+"""Targets and drafters, the layers that they share, and their files."""

@@ -22,7 +22,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Mixture:
-    """The weights of `inference/mixture.py`. The defaults were fitted on the quick start's validation answers."""
+    """The weights of `speculator/mixture.py`. The defaults were fitted on the quick start's validation answers."""
 
     copy: tuple[float, ...] = (-0.3, 1.2, 0.55, -0.45, 0.15, -0.2, -1.3, 0.5)  # one for each feature of a copy
     own: tuple[float, float] = (0.3, 1.1)  # bias and slope on the log-odds of the drafter's own tokens

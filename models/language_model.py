@@ -7,13 +7,13 @@ from foredraft.models.drafter import Drafter, Step
 from foredraft.models.errors import ForedraftError
 from foredraft.models.layers import Context
 from foredraft.models.source import Source
-from foredraft.models.target import Target
+from foredraft.models.targets.fused import FusedModel
 
 
 class LanguageModel(Drafter):
     taps = ()
 
-    def __init__(self, model: Target, target: Source) -> None:
+    def __init__(self, model: FusedModel, target: Source) -> None:
         super().__init__()
         self.embedding, self.stack, self.head = model.embedding, model.stack, model.head
         device = self.embedding.weight.device

@@ -97,13 +97,13 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    """A Llama layer with fused projections. Attention also reads `beside`, if given: EAGLE's embedding."""
+    """A Llama layer with fused projections. Attention also reads `token_embeds`, if given: EAGLE's embedding."""
 
-    def __init__(self, sizes: Sizes, beside: int = 0, window: int | None = None) -> None:
+    def __init__(self, sizes: Sizes, token_embeds: int = 0, window: int | None = None) -> None:
         super().__init__()
         self.sizes, self.window = sizes, window
         self.attention_norm = Norm(sizes.hidden, sizes.eps)
-        self.qkv = nn.Linear(beside + sizes.hidden, sum(sizes.qkv_heads) * sizes.head_dim, bias=False)
+        self.qkv = nn.Linear(token_embeds + sizes.hidden, sum(sizes.qkv_heads) * sizes.head_dim, bias=False)
         self.q_norm: nn.Module = nn.Identity()
         self.k_norm: nn.Module = nn.Identity()
         self.out = nn.Linear(sizes.heads * sizes.head_dim, sizes.hidden, bias=False)
@@ -111,11 +111,11 @@ class Block(nn.Module):
         self.mlp: nn.Module = Mlp(sizes.hidden, sizes.mlp)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention, beside: Tensor | None = None
+        self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention, token_embeds: Tensor | None = None
     ) -> Tensor:
         normed = self.attention_norm(x)
-        if beside is not None:
-            normed = torch.cat([beside, normed], dim=-1)
+        if token_embeds is not None:
+            normed = torch.cat([token_embeds, normed], dim=-1)
         mixed = self.attend(self.qkv(normed), cos, sin, attention)
         x = attention.wanted(x) + self.out(mixed)
         return x + self.mlp(self.mlp_norm(x))
@@ -145,11 +145,11 @@ class Stack(nn.Module):
         """Where the blocks are, in order."""
         return [Shard(self.norm.weight.device, len(self.blocks))]
 
-    def states(self, x: Tensor, context: Context, beside: Tensor | None = None) -> Iterator[Tensor]:
+    def states(self, x: Tensor, context: Context, token_embeds: Tensor | None = None) -> Iterator[Tensor]:
         """For L blocks, states 0 to L-1 enter them, state L leaves the last, and state L+1 is that, normed."""
         cos, sin = self.rope(context.positions, x.dtype)
         for layer, block in enumerate(self.blocks):
             yield x
-            x = block(x, cos, sin, context.attention(layer, block.window), None if layer else beside)
+            x = block(x, cos, sin, context.attention(layer, block.window), None if layer else token_embeds)
         yield x
         yield self.norm(x)

@@ -17,8 +17,8 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foredraft.models.errors import ForedraftError, first_line
+from foredraft.models.formats.weights import Weights, read_object
 from foredraft.models.layers import Rope, Sizes
-from foredraft.models.weights import Weights, read_object
 
 FAMILIES = (
     *("deepseek_v3", "glm4_moe", "llama", "mimo", "ministral", "mistral", "mixtral"),

@@ -23,10 +23,10 @@ from foredraft import commands, slurm
 from foredraft.cli import fail
 from foredraft.conf.schema import Config
 from foredraft.help import did_you_mean, documented_keys
+from foredraft.models.common.hardware import first_rank
+from foredraft.models.common.ranks import disband
 from foredraft.models.drafter import drafter_kinds, drafter_settings
 from foredraft.models.errors import ForedraftError, first_line
-from foredraft.models.hardware import first_rank
-from foredraft.models.ranks import disband
 from foredraft.overrides import as_typed, is_sweep, keys_first
 from foredraft.train.features import sweep
 

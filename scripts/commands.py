@@ -7,12 +7,12 @@ from pathlib import Path
 from foredraft import stages
 from foredraft.conf.schema import Config
 from foredraft.dry_run import needs
-from foredraft.inference import metrics
-from foredraft.inference.conclusion import format_results
 from foredraft.inference.engine import Engine, open_models
-from foredraft.models.chat import check_fits, encode_prompt
+from foredraft.inference.evaluation import metrics
+from foredraft.inference.evaluation.report.conclusion import format_results
+from foredraft.models.chat.prompts import check_fits, encode_prompt
+from foredraft.models.common.hardware import first_rank
 from foredraft.models.errors import ForedraftError
-from foredraft.models.hardware import first_rank
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def evaluate(config: Config) -> None:
 
 def compare(config: Config) -> None:
     from foredraft import study  # matplotlib takes a while to import
-    from foredraft.inference.contrast import format_comparison
+    from foredraft.inference.evaluation.report.comparison import format_comparison
 
     print(format_comparison(study.compare(config)))
 

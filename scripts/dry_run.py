@@ -8,12 +8,12 @@ import torch
 from tabulate import tabulate
 
 from foredraft.conf.schema import QUICK_START_TARGET, Config
+from foredraft.models.common.hardware import choose_dtype
 from foredraft.models.errors import require
-from foredraft.models.hardware import choose_dtype
-from foredraft.models.runtimes import design
+from foredraft.models.formats.runtimes import design
 from foredraft.stages import answers_folder, trained_k
-from foredraft.train.assumptions import Machines, Texts, Weightless
-from foredraft.train.footprint import Footprint, Part
+from foredraft.train.dry_run.assumptions import Machines, Texts, Weightless
+from foredraft.train.dry_run.footprint import Footprint, Part
 from foredraft.train.joint import check_joint
 
 STAGES = {"data": ["data"], "train": ["data", "train"], "run": ["data", "train", "evaluate"]}

@@ -11,25 +11,31 @@ from typing import Any, NamedTuple
 import torch
 
 from foredraft.conf.schema import QUICK_START_TARGET, Config
-from foredraft.data.answering import DataPlan
 from foredraft.data.corpus import Corpus, shard_path
-from foredraft.data.prompts import held_out_prompts, read_prompts
+from foredraft.data.prompts.evaluation import held_out_prompts, read_prompts
+from foredraft.data.stage import DataStage
 from foredraft.data.states import delete_states
 from foredraft.inference.engine import open_models
-from foredraft.inference.evaluation import Evaluation
-from foredraft.inference.loading import load_verifier
-from foredraft.models.checkpoint import Checkpoint
+from foredraft.inference.evaluation.evaluate import Evaluation
+from foredraft.inference.runtime.loading import load_verifier
+from foredraft.models.common.files import check_stamp, read_stamp, stamp
+from foredraft.models.common.hardware import (
+    choose_dtype,
+    explaining_out_of_memory,
+    keep_freed_memory,
+    pick_device,
+    return_freed_memory,
+)
+from foredraft.models.common.ranks import Ranks, naming_lost_ranks
 from foredraft.models.drafter import drafter_class
 from foredraft.models.errors import ForedraftError, require
-from foredraft.models.export import check_free, export_drafter
-from foredraft.models.files import check_stamp, read_stamp, stamp
-from foredraft.models.hardware import choose_dtype, fitting, keep_freed_memory, pick_device, return_freed_memory
-from foredraft.models.ranks import Ranks, naming_lost_ranks
-from foredraft.models.runtimes import DEFAULT_FORMAT, adapt, check_exportable, design
+from foredraft.models.formats.checkpoint import Checkpoint
+from foredraft.models.formats.export import check_free, export_drafter
+from foredraft.models.formats.runtimes import DEFAULT_FORMAT, adapt, check_exportable, design
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
-from foredraft.train.plan import TrainPlan
 from foredraft.train.settings import ObjectiveSettings
+from foredraft.train.stage import TrainStage
 from foredraft.train.trainer import on_sigterm, stop
 
 log = logging.getLogger(__name__)
@@ -42,27 +48,27 @@ class Outcome(NamedTuple):
 
 
 def run(config: Config) -> Outcome:
-    out, workshop = out_folder(config), _Workshop(config)
-    plan = workshop.plan_training()
+    out, pipeline = out_folder(config), _Pipeline(config)
+    plan = pipeline.plan_training()
     exports = _check_export(plan, out, config.format)
-    target = str(out / "target") if config.train.joint else workshop.source.name
+    target = str(out / "target") if config.train.joint else pipeline.source.name
     config = replace(config, target=replace(config.target, name=target))
     holds_out = config.eval.path is None and plan.settings.test_prompts > 0
     # Made now, so that bad settings are refused before the long work. Held-out prompts cannot be counted yet.
     checked = replace(config.eval, batch_sizes=[]) if holds_out else config.eval
-    evaluation = _evaluation(replace(config, eval=checked), workshop.source)
-    workshop.answer()
-    corpus = Corpus.open(workshop.answers)
+    evaluation = _evaluation(replace(config, eval=checked), pipeline.source)
+    pipeline.answer()
+    corpus = Corpus.open(pipeline.answers)
     test = corpus.split(plan.settings.validation_prompts, plan.settings.test_prompts).test
-    held_out = held_out_prompts(workshop.source, corpus, test, config.eval.limit) if holds_out else []
+    held_out = held_out_prompts(pipeline.source, corpus, test, config.eval.limit) if holds_out else []
     if held_out:
         evaluation = replace(evaluation, prompts=held_out, held_out=True)
     elif seen := sum(corpus.holds(prompt.tokens) for prompt in evaluation.prompts):
         log.warning("%d of the evaluation's prompts are also in the training data, which flatters the drafter", seen)
         evaluation = replace(evaluation, trained_on=seen)
     evaluation = replace(evaluation, settings=config.eval)
-    workshop.train(plan)
-    del workshop
+    pipeline.train(plan)
+    del pipeline
     return_freed_memory()
     checkpoint = out / "drafter"
     if (results := evaluation.run(str(checkpoint), out, reuse=True)) is None:
@@ -72,7 +78,7 @@ def run(config: Config) -> Outcome:
     return Outcome(checkpoint, results, export(replace(config, checkpoint=str(checkpoint), out=str(out / "export"))))
 
 
-def _check_export(plan: TrainPlan, out: Path, format: str | None) -> bool:
+def _check_export(plan: TrainStage, out: Path, format: str | None) -> bool:
     """Whether `run` will end with an export. What stands in its way is said before the long work."""
     try:
         check_exportable(plan.drafter, plan.data.source, format or DEFAULT_FORMAT)
@@ -86,17 +92,17 @@ def _check_export(plan: TrainPlan, out: Path, format: str | None) -> bool:
 
 def data(config: Config) -> Path:
     """Returns the folder of answers."""
-    workshop = _Workshop(config)
-    workshop.answer()
-    return workshop.answers
+    pipeline = _Pipeline(config)
+    pipeline.answer()
+    return pipeline.answers
 
 
 def train(config: Config) -> Path:
     """Returns the folder of the best drafter. Runs the data stage first, if it is needed."""
-    workshop = _Workshop(config)
-    plan = workshop.plan_training()
-    workshop.answer()
-    workshop.train(plan)
+    pipeline = _Pipeline(config)
+    plan = pipeline.plan_training()
+    pipeline.answer()
+    pipeline.train(plan)
     return out_folder(config) / "drafter"
 
 
@@ -160,7 +166,7 @@ def _as_begun(config: Config, device: torch.device) -> Config:
     return replace(config, data=data, train=train, objective=objective)
 
 
-class _Workshop:
+class _Pipeline:
     """What the data and training stages share: the ranks, the folder, and a target that is loaded at most once."""
 
     def __init__(self, config: Config) -> None:
@@ -174,7 +180,7 @@ class _Workshop:
         self.source = self.init.target if self.init else Source(config.target.name or QUICK_START_TARGET)
         self.source.template |= config.target.template
         self.answers = answers_folder(config)
-        self.data = DataPlan(self.source, config.data, config.seed, self.answers, self._tapped_states())
+        self.data = DataStage(self.source, config.data, config.seed, self.answers, self._tapped_states())
         check_stamp(self.answers, self.data.stamp())
         placed: dict[str, Any] = {"device": device, "devices": config.target.devices, "compile": config.target.compile}
         self.verifier = cache(partial(load_verifier, self.source, **placed))
@@ -207,10 +213,10 @@ class _Workshop:
                 return tuple(sorted({*drafter_class(self.drafter.kind).choose_taps(self.drafter, layers), layers + 1}))
         return ()
 
-    def plan_training(self) -> TrainPlan:
+    def plan_training(self) -> TrainStage:
         config, k, drafter = self.config, trained_k(self.config), self.drafter
         asked = config.drafter if self.init else drafter
-        plan = TrainPlan(
+        plan = TrainStage(
             self.data, asked, config.objective, config.train, k, self.ranks.count, self.init, asdict(config)
         )
         plan.check(self.out)
@@ -218,7 +224,10 @@ class _Workshop:
 
     def answer(self) -> None:
         shards = [shard_path(self.answers, shard) for shard in range(self.data.shards)]
-        with self._stage(self.answers, self.data.stamp(), shards) as unfinished, fitting("data.batch_size"):
+        with (
+            self._stage(self.answers, self.data.stamp(), shards) as unfinished,
+            explaining_out_of_memory("data.batch_size"),
+        ):
             ranks, load = self.ranks, partial(self.verifier, self.config.data.dtype)
             if unfinished:
                 with on_sigterm(partial(stop, "the finished shards are saved")):
@@ -230,8 +239,11 @@ class _Workshop:
             else:
                 Corpus.open(self.answers)  # refuses a shard that is cut off
 
-    def train(self, plan: TrainPlan) -> None:
-        with self._stage(self.out / "train", plan.stamp()) as unfinished, fitting("train.batch_tokens"):
+    def train(self, plan: TrainStage) -> None:
+        with (
+            self._stage(self.out / "train", plan.stamp()) as unfinished,
+            explaining_out_of_memory("train.batch_tokens"),
+        ):
             if unfinished:
                 if self.config.train.dtype != self.config.data.dtype or self.config.train.joint:
                     self.verifier.cache_clear()

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from foredraft.conf.schema import Config
-from foredraft.data.prompts import read_prompts
-from foredraft.inference.arms import find_arms, find_targets, label_arms
-from foredraft.inference.comparison import Comparison
-from foredraft.inference.contrast import contrast, render_comparison
-from foredraft.models.files import atomic, set_aside, sole_writer, write_json
+from foredraft.data.prompts.evaluation import read_prompts
+from foredraft.inference.evaluation.arms import find_arms, find_targets, label_arms
+from foredraft.inference.evaluation.compare import Comparison
+from foredraft.inference.evaluation.report.comparison import render_comparison, summarize_comparison
+from foredraft.models.common.files import atomic, set_aside, sole_writer, write_json
 from foredraft.stages import out_folder
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def compare(config: Config) -> dict[str, Any]:
     with sole_writer(out):
         points = [point for comparison in comparisons for point in comparison.run()]
         found = {"target": comparisons[-1].source.name, "budget": config.decode.budget}
-        found |= contrast(points, config.compare.baseline)
+        found |= summarize_comparison(points, config.compare.baseline)
         set_aside(out, ["comparison.json", "comparison.html"])
         write_json(out / "comparison.json", found)
         with atomic(out / "comparison.html") as partial:

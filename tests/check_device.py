@@ -18,13 +18,14 @@ from tabulate import tabulate
 
 from foredraft import stages
 from foredraft.data.corpus import Corpus
-from foredraft.inference import metrics, noise
+from foredraft.inference import noise
 from foredraft.inference.engine import Engine
-from foredraft.inference.loading import load_verifier
+from foredraft.inference.evaluation import metrics
 from foredraft.inference.loop import finished
+from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models.common.hardware import describe, first_rank, pick_device
 from foredraft.models.drafter import drafter_settings
-from foredraft.models.hardware import describe, first_rank, pick_device
 from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
 

@@ -6,9 +6,9 @@ import tiny
 import torch
 
 from foredraft import stages
-from foredraft.inference.loading import load_drafter
-from foredraft.inference.speculator import Speculator
-from foredraft.models.checkpoint import open_checkpoint
+from foredraft.inference.runtime.loading import load_drafter
+from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.models.formats.checkpoint import open_checkpoint
 from foredraft.models.settings import DrafterSettings
 
 # The tests' models are too small to share out, and two workers' thread pools would spin against each other.
@@ -52,5 +52,5 @@ def speculators(source, checkpoints):
     for kind, name in checkpoints.items():
         drafter = load_drafter(open_checkpoint(name, source.name), "float32", tiny.DEVICE, compile=False)
         drafter.profile = drafter.profile or tiny.PROFILE
-        found[kind] = Speculator(drafter)
+        found[kind] = LocalSpeculator(drafter)
     return found

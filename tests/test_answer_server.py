@@ -13,11 +13,11 @@ import tiny
 import urllib3
 
 from foredraft import stages
-from foredraft.data import server as client
-from foredraft.data.answering import DataPlan
+from foredraft.data.answers import server as client
+from foredraft.data.answers.server import BACKOFF_SECONDS
 from foredraft.data.corpus import Corpus, shard_path
-from foredraft.data.server import BACKOFF_SECONDS
 from foredraft.data.settings import KEY_VARIABLE, ServerSettings
+from foredraft.data.stage import DataStage
 from foredraft.inference.messages import Request
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.errors import ForedraftError
@@ -122,7 +122,7 @@ def altered(choice=(), without=(), **fields):
 
 def test_prompts_and_answers_are_the_targets_own_and_its_weights_are_not_loaded(source, config, tmp_path):
     data = replace(config.data, path=None, limit=10, temperature=0.7)
-    plan = DataPlan(source, data, 0, tmp_path / "data")
+    plan = DataStage(source, data, 0, tmp_path / "data")
     plan.write_shards(lambda: pytest.fail("the target was loaded"))
     corpus = Corpus(tmp_path / "data", plan.shards)
     local = samples(replace(config, out=str(tmp_path / "local"), data=replace(data, server=ServerSettings())))
@@ -242,7 +242,7 @@ def test_the_server_is_told_the_targets_penalties_and_stop_tokens(config, server
     source, bodies = Source(source.name), []
     source.penalties, source.stop_tokens = penalties, frozenset({1, 4})
     server.change = lambda body, reply: bodies.append(body) or (200, reply)
-    DataPlan(source, replace(config.data, limit=2), 0, Path(config.out)).write_shards(None)
+    DataStage(source, replace(config.data, limit=2), 0, Path(config.out)).write_shards(None)
     wanted = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "stop_token_ids": [1, 4]}
     assert {name: bodies[-1][name] for name in wanted} == wanted | penalties
     assert bodies[-1].get("repeat_penalty") == penalties.get("repetition_penalty")

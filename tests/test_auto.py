@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 import tiny
 
-from foredraft.inference import timing
-from foredraft.inference.calibration import Costs, Curves
+from foredraft.inference.auto import timing
+from foredraft.inference.auto.cost_model import Costs, Curves
+from foredraft.inference.auto.payoff import ALLOWANCE, PayoffGuard, RoundCosts
+from foredraft.inference.auto.tuner import TunedSettings, fastest, tune
 from foredraft.inference.engine import Engine
 from foredraft.inference.loop import decode, finished
 from foredraft.inference.messages import Request
-from foredraft.inference.payoff import ALLOWANCE, PayoffGuard, RoundCosts
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.tuning import Plan, fastest, tune
 from foredraft.models.settings import TargetSettings
 
-AR = Plan(DecodeSettings("ar"), speedup=1.0)
+AR = TunedSettings(DecodeSettings("ar"), speedup=1.0)
 
 
 def plan(acceptance=0.6, row=0.05, draft=0.05, **settings):

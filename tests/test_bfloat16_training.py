@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
 from foredraft.inference.settings import DecodeSettings
-from foredraft.train import joint, loss, objectives, prefix
-from foredraft.train.unroll import Unroll
+from foredraft.train import joint
+from foredraft.train.objective import depth_weights, loss, prefix_attention
+from foredraft.train.objective.unroll import Unroll
 
 
 def errors(ours, reference):
@@ -62,14 +63,14 @@ def test_a_teacher_that_is_all_but_sure_keeps_its_doubt():
 
 
 def test_attention_over_many_tiles_holds_to_float64(monkeypatch):
-    monkeypatch.setattr(prefix, "QUERIES", 2)
+    monkeypatch.setattr(prefix_attention, "QUERIES", 2)
     torch.manual_seed(0)
     rows = torch.arange(512)
     drawn = [torch.randn(512, 1, 2, 16) / 4, torch.randn(512, 1, 16), torch.randn(512, 1, 16)]
     inputs = [each.bfloat16().requires_grad_() for each in drawn]
     direction = (torch.randn(512, 1, 2, 16) + 1).bfloat16()
     q, k, v = inputs
-    ours, _ = prefix.PlainPrefix(SimpleNamespace(lengths=[512]), k, v)(q, torch.zeros_like(rows), rows)
+    ours, _ = prefix_attention.PlainPrefix(SimpleNamespace(lengths=[512]), k, v)(q, torch.zeros_like(rows), rows)
     q, k, v = (each.double().flatten(1, -2).transpose(0, 1) for each in inputs)
     plain = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0).transpose(0, 1)[:, None]
     assert max(errors(*([y, *torch.autograd.grad(y, inputs, direction)] for y in (ours, plain)))) < 0.008
@@ -93,7 +94,7 @@ def test_a_deep_unroll_holds_to_float32(wide_source, kind):
     samples = [Sample([2] * 8, torch.randint(1024, (48,)).tolist()) for _ in range(2)]
     verifier.configure(DecodeSettings(), drafter.taps)
     rows = pack(samples, [verifier.features((prompt + answer)[:-1]) for prompt, answer in samples])
-    objective = partial(objectives.sync, steps=11, decay=1.0)
+    objective = partial(depth_weights.sync, steps=11, decay=1.0)
     heads = wide_source.head().bfloat16(), wide_source.head()
     value, *gradients = errors(*(loss_and_gradients(Unroll(drafter, objective, head), rows) for head in heads))
     assert value < 1e-3 and max(gradients) < 0.02
@@ -105,7 +106,7 @@ def test_joint_training_over_many_chunks_holds_to_float32(tmp_path, monkeypatch)
     samples = [Sample([2] * 8, torch.randint(8, (256,)).tolist()) for _ in range(2)]
     results, heads = [], []
     for dtype in torch.bfloat16, torch.float32:
-        drafter, objective = tiny.make_drafter(source, kind="mtp"), partial(objectives.sync, steps=2, decay=1.0)
+        drafter, objective = tiny.make_drafter(source, kind="mtp"), partial(depth_weights.sync, steps=2, decay=1.0)
         model = joint.Joint(Unroll(drafter, objective, source.head().to(dtype)), source, 0.3).to(tiny.DEVICE)
         value = model(samples).loss
         value.backward()

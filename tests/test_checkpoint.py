@@ -5,8 +5,8 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
-from foredraft.models.checkpoint import Checkpoint, open_checkpoint, save_drafter
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import Checkpoint, open_checkpoint, save_drafter
 
 BLOCK = ["attention_norm", "mlp.down", "mlp.gate_up", "mlp_norm", "out", "qkv"]
 COMMON = ["embedding_norm", "stack.norm", *(f"stack.blocks.0.{name}" for name in BLOCK)]

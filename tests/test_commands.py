@@ -21,8 +21,8 @@ from filelock import FileLock
 from foredraft import cli, commands
 from foredraft.conf.schema import Config
 from foredraft.help import COMMANDS, documented_keys
+from foredraft.models.common.files import flatten
 from foredraft.models.drafter import drafter_kinds, drafter_settings
-from foredraft.models.files import flatten
 from foredraft.train.features import Features
 
 FOREDRAFT = [sys.executable, "-m", "foredraft"]

@@ -10,15 +10,15 @@ import tiny
 
 from foredraft import cli, study
 from foredraft.conf.schema import Config
-from foredraft.inference import comparison, metrics
-from foredraft.inference.arms import find_arms
-from foredraft.inference.comparison import WAYS, CompareSettings
-from foredraft.inference.contrast import contrast
-from foredraft.inference.replay import Clairvoyant, record, replay
+from foredraft.inference.evaluation import compare, metrics
+from foredraft.inference.evaluation.arms import find_arms
+from foredraft.inference.evaluation.compare import WAYS, CompareSettings
+from foredraft.inference.evaluation.report.comparison import summarize_comparison
+from foredraft.inference.replay import OracleSpeculator, record, replay
 from foredraft.inference.settings import DecodeSettings, EvalSettings
-from foredraft.inference.speculator import Speculator
-from foredraft.models.checkpoint import save_drafter
+from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import save_drafter
 from foredraft.models.settings import TargetSettings
 from foredraft.stages import evaluate
 
@@ -67,7 +67,7 @@ def test_compare_gives_the_live_engines_figures_and_measures_nothing_twice(runs,
     assert (row["sd"], row["ssd"], row["hit_rate"]) == pytest.approx(expected)
     assert 0 < row["feed_seconds"] < row["seconds"]
     assert "mtp-7" in (tmp_path / "comparison.html").read_text()
-    monkeypatch.setattr(comparison, "Engine", None)
+    monkeypatch.setattr(compare, "Engine", None)
     assert study.compare(config) == found == json.loads((tmp_path / "comparison.json").read_text())
 
 
@@ -86,9 +86,9 @@ def test_forced_hits_equal_a_budget_that_holds_every_outcome(source, verifier):
     answers = tiny.run(verifier, None, tiny.requests(5), replace(decode, mode="ar"))
     verifier.configure(decode, drafter.taps)
     recordings = [record(verifier, answer.request.prompt, answer.tokens) for answer in answers]
-    forced = replay(recordings, Clairvoyant(drafter), replace(decode, **WAYS["forced"]))
+    forced = replay(recordings, OracleSpeculator(drafter), replace(decode, **WAYS["forced"]))
     assert metrics.hit_rate(forced) == 1
-    assert [a.rounds for a in forced] == [a.rounds for a in replay(recordings, Speculator(drafter), decode)]
+    assert [a.rounds for a in forced] == [a.rounds for a in replay(recordings, LocalSpeculator(drafter), decode)]
     assert [answer.tokens for answer in forced] == [answer.tokens for answer in answers]
 
 
@@ -103,7 +103,7 @@ def test_ratios_are_paired_by_prompt_and_widen_with_the_seeds_spread():
     arms = {"base": [counts([12, 24], [12, 36], [12, 36])], "twice": [steady]}
     arms["noisy"] = [steady, counts([18, 36], [18, 54], [18, 54])]
     point = {"target": "t", "k": 5, "temperature": 0, "loops": [False, True], "counts": arms}
-    found = contrast([point | {"runs": {name: [{}] for name in arms}}], None)
+    found = summarize_comparison([point | {"runs": {name: [{}] for name in arms}}], None)
     base, twice, noisy = found["rows"]
     assert (base["sd"], base["ssd"], base["staleness"], base["hit_rate"]) == (2, 1.5, 0.25, 0.5)
     assert twice["intervals"]["ssd_ratio"] == [2, 2] != twice["intervals"]["ssd"]
@@ -114,11 +114,11 @@ def test_ratios_are_paired_by_prompt_and_widen_with_the_seeds_spread():
 def test_what_cannot_be_compared_is_named(runs, tmp_path):
     save_drafter(tiny.make_drafter(tiny.make_target(tmp_path / "other", seed=5)), tmp_path / "stranger", {}, {})
     (tmp_path / "empty").mkdir()
-    for compare, message in [
+    for keys, message in [
         ({"runs": [str(runs / "ssd"), str(tmp_path / "stranger")]}, "different targets"),
         ({"runs": [str(tmp_path / "empty")]}, "empty holds no trained drafter"),
         ({"baseline": "sssd"}, "compare.baseline=sssd"),
         ({"k": [0]}, "compare.k"),
     ]:
         with pytest.raises(ForedraftError, match=message):
-            study.compare(settings(runs, tmp_path, **compare))
+            study.compare(settings(runs, tmp_path, **keys))

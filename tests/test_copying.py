@@ -9,13 +9,13 @@ import pytest
 import tiny
 import torch
 
-from foredraft.inference import metrics
-from foredraft.inference.lookup import LONGEST_MATCH, Lookup, Match
+from foredraft.inference.evaluation import metrics
 from foredraft.inference.messages import Draft, Verdict
-from foredraft.inference.mixture import Candidate, Evidence, candidates, fit_mixture
-from foredraft.inference.paths import Path
 from foredraft.inference.replay import record, replay
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.lookup import LONGEST_MATCH, Lookup, Match
+from foredraft.inference.speculator.mixture import Candidate, Evidence, candidates, fit_mixture
+from foredraft.inference.speculator.paths import DraftPath
 from foredraft.models.drafter import Mixture, Profile
 
 
@@ -79,13 +79,13 @@ def test_a_profile_comes_back_from_json(speculators):
 
 
 def test_a_draft_ends_where_its_next_token_would_be_too_unlikely():
-    path = Path(None, [0.2, 0.3]).then(Candidate(0.4, 7))
+    path = DraftPath(None, [0.2, 0.3]).then(Candidate(0.4, 7))
     assert tiny.PROFILE.acceptance == 0.6 and path.goes_on(tiny.PROFILE, 5) and not path.goes_on(tiny.PROFILE, 1)
     assert not path.then(Candidate(0.9, 8)).goes_on(tiny.PROFILE, 5)
 
 
 def test_runners_up_join_as_leaves_while_they_pay():
-    path = Path(None).then(Candidate(0.5, 1), Candidate(0.3, 2), Candidate(0.1, 3))
+    path = DraftPath(None).then(Candidate(0.5, 1), Candidate(0.3, 2), Candidate(0.1, 3))
     path = path.then(Candidate(0.6, 4), Candidate(0.3, 5))
     assert path.tree([0.9, 0.2, 0.12, 0.12], size=9) == ([1, 4, 2, 5], [0, 1, 0, 1])
     assert path.tree([0.0] * 8, size=3) == ([1, 4, 2], [0, 1, 0])

@@ -7,17 +7,18 @@ import pytest
 import tiny
 
 from foredraft import stages
-from foredraft.data import answering, own_prompts
-from foredraft.data.answering import DataPlan
-from foredraft.data.completing import LocalTarget
+from foredraft.data import stage
+from foredraft.data.answers.local import LocalTarget
 from foredraft.data.corpus import Corpus, Sample, shard_path, write_shard
 from foredraft.data.progress import DataProgress
-from foredraft.inference import cache
+from foredraft.data.prompts import self_written
+from foredraft.data.stage import DataStage
 from foredraft.inference.messages import Request
-from foredraft.models.chat import encode_opening, encode_prompt
-from foredraft.models.checkpoint import Checkpoint
+from foredraft.inference.runtime import kv_cache
+from foredraft.models.chat.prompts import encode_opening, encode_prompt
+from foredraft.models.common.files import read_json, write_json
 from foredraft.models.errors import ForedraftError
-from foredraft.models.files import read_json, write_json
+from foredraft.models.formats.checkpoint import Checkpoint
 
 
 def samples(config):
@@ -93,7 +94,7 @@ def test_if_every_answer_is_empty_the_stage_stops(tmp_path, prompts):
 
 def test_a_prompt_is_never_cut_and_only_a_file_of_nothing_else_is_refused(source, tmp_path, caplog):
     path = tiny.write_prompts(tmp_path / "long.jsonl", ["fine", "a" * 600, "good"])
-    plan = DataPlan(source, tiny.config(source, tmp_path, path).data, 0, tmp_path)
+    plan = DataStage(source, tiny.config(source, tmp_path, path).data, 0, tmp_path)
     assert (plan.count, plan.dropped) == (2, {"the prompt fills the target's context": 1})
     assert "long.jsonl, line 2 has 603 tokens" in caplog.text
     tiny.write_prompts(tmp_path / "long.jsonl", ["a" * 600])
@@ -132,11 +133,11 @@ def test_a_stage_that_saved_nothing_takes_new_settings_and_runs_can_share_answer
     config = tiny.config(source, tmp_path / "first", prompts, steps=1)
     config.data.folder = str(tmp_path / "answers")
     with monkeypatch.context() as patch, pytest.raises(ForedraftError, match="lower batch_size"):
-        patch.setattr(cache, "free_memory", lambda _: 0)
+        patch.setattr(kv_cache, "free_memory", lambda _: 0)
         stages.data(config)
     config.data.batch_size = 4
     stages.train(config)
-    monkeypatch.delattr(DataPlan, "write_shards")
+    monkeypatch.delattr(DataStage, "write_shards")
     assert (stages.train(replace(config, out=str(tmp_path / "second"), seed=1)) / "model.safetensors").exists()
 
 
@@ -147,10 +148,10 @@ def test_other_stop_tokens_are_another_target(tmp_path, prompts):
 
 
 def test_own_prompts_are_of_every_kind_and_tasks_hold_the_targets_text(source, verifier):
-    kinds = {number: own_prompts.kind_of(number, 100, own_prompts.VARIED) for number in range(100)}
-    assert Counter(kinds.values()) == {kind: kind.share for kind in own_prompts.VARIED}
-    kind = own_prompts.Kind(1, 12, ("once ",), ("sum up {} briefly",))
-    written = own_prompts.write_prompts(source, LocalTarget(verifier, 8), dict.fromkeys(range(8), kind), 0, Counter())
+    kinds = {number: self_written.kind_of(number, 100, self_written.VARIED) for number in range(100)}
+    assert Counter(kinds.values()) == {kind: kind.share for kind in self_written.VARIED}
+    kind = self_written.Kind(1, 12, ("once ",), ("sum up {} briefly",))
+    written = self_written.write_prompts(source, LocalTarget(verifier, 8), dict.fromkeys(range(8), kind), 0, Counter())
     texts = {source.tokenizer.decode(prompt) for prompt in written}
     assert len(texts) > 5 and all(t.startswith("<user>sum up once") and t.endswith(" briefly<end><bot>") for t in texts)
 
@@ -162,7 +163,7 @@ def test_a_folder_of_the_first_release_is_finished_as_it_was_begun(source, tmp_p
     config = tiny.config(source, tmp_path, None if own else tiny.write_prompts(tmp_path / "a.jsonl", texts))
     config.data = replace(config.data, limit=12, batch_size=6)
     with monkeypatch.context() as patch:
-        patch.setattr(answering, "VARIED", own_prompts.QUESTIONS)
+        patch.setattr(stage, "VARIED", self_written.QUESTIONS)
         whole = samples(config)
     write_shard(shard_path(folder, 0), whole[: len(Corpus(folder, 1))], {"dropped": Counter(), "cut": Counter()})
     stamp = read_json(folder / "settings.json")
@@ -185,6 +186,6 @@ def test_progress_moves_before_the_first_answer_and_ends_whole(source, tmp_path,
     config = tiny.config(source, tmp_path, None)
     config.data.limit, config.data.batch_size = 40, 20
     stages.data(config)
-    plan = DataPlan(source, config.data, 0, tmp_path / "data")
+    plan = DataStage(source, config.data, 0, tmp_path / "data")
     assert len({done for done, answered in shown if not answered}) > 10  # while the target writes its prompts
     assert shown == sorted(shown) and shown[-1] == (plan._cost(0) + plan._cost(1), 40)

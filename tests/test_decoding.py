@@ -7,22 +7,23 @@ import pytest
 import tiny
 import torch
 
-from foredraft.inference import metrics, speculation, speculator
-from foredraft.inference.growth import Growth
+from foredraft.inference.evaluation import metrics
 from foredraft.inference.messages import Draft, Request, Verdict
 from foredraft.inference.replay import record, replay
 from foredraft.inference.sampling import accept
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator import Speculator
-from foredraft.models.checkpoint import open_checkpoint
+from foredraft.inference.speculator import branch_cache, local
+from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.inference.speculator.tree import TreeBuilder
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import open_checkpoint
 
 KINDS = ["eagle3", "mtp", "lm"]
 
 
 @pytest.fixture
 def small_waves(monkeypatch):
-    for module in speculation, speculator:
+    for module in branch_cache, local:
         monkeypatch.setattr(module, "wave_size", lambda _: 3)
 
 
@@ -84,7 +85,7 @@ def test_drafters_are_accepted_hit_and_missed(verifier, speculators, kind):
 
 
 def test_stop_token_and_limit_hold_in_the_middle_of_a_round(source, verifier):
-    itself = Speculator(open_checkpoint(source.name, source.name).load(torch.float32, tiny.DEVICE))
+    itself = LocalSpeculator(open_checkpoint(source.name, source.name).load(torch.float32, tiny.DEVICE))
     request, settings = Request([2, 7, 8, 3], 13), DecodeSettings(mode="sd", temperature=2.0, copy=False)
     (whole,) = tiny.run(verifier, itself, [request], settings)
     assert [each.accepted for each in whole.rounds] == [5, 5]
@@ -150,8 +151,8 @@ def test_acceptance_walks_the_tree():
 
 
 def test_an_early_answer_leaves_only_the_needed_branch(verifier, speculators, monkeypatch):
-    widths, step = [], Growth.step
-    monkeypatch.setattr(Growth, "step", lambda growth: (widths.append(growth.shape[1]), step(growth)))
+    widths, step = [], TreeBuilder.step
+    monkeypatch.setattr(TreeBuilder, "step", lambda growth: (widths.append(growth.shape[1]), step(growth)))
     (answer,) = tiny.run(
         verifier, speculators["eagle3"], [Request([2, 7, 3], 20)], DecodeSettings("ssd", budget=150), patience=lambda: 2
     )

@@ -8,23 +8,24 @@ import tiny
 import torch
 
 from foredraft import stages
-from foredraft.inference import speculation, speculator
-from foredraft.inference.loading import load_drafter
+from foredraft.inference.runtime.loading import load_drafter
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models import hardware, speed
-from foredraft.models.checkpoint import Checkpoint
+from foredraft.inference.speculator import branch_cache, local
+from foredraft.inference.speedups import apply
+from foredraft.models.common import hardware
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import Checkpoint
 
 
 @pytest.mark.skipif(tiny.DEVICE.type == "cuda", reason="CUDA has faster paths")
 def test_training_and_ssd_need_no_triton_compiler_or_packed_weights(source, prompts, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(torch, "compile", None)
-    monkeypatch.setattr(speed, "prepack", lambda linear, _: linear)
-    for module in speculation, speculator:
+    monkeypatch.setattr(apply, "prepack", lambda linear, _: linear)
+    for module in branch_cache, local:
         monkeypatch.setattr(module, "wave_size", lambda _: 64)
     checkpoint = Checkpoint(stages.train(tiny.config(source, tmp_path, prompts, steps=2, dtype="bfloat16")))
-    drafter = speculator.Speculator(load_drafter(checkpoint, "float32", tiny.DEVICE, compile=False))
+    drafter = local.LocalSpeculator(load_drafter(checkpoint, "float32", tiny.DEVICE, compile=False))
     verifier, batch, model = tiny.verifier_for(source), tiny.requests(3), tiny.reference(source)
     for cache in verifier.cache, drafter.runner.cache:
         cache.granule, cache.padding, cache.chunk = 256, 64, 2048  # an accelerator's

@@ -19,18 +19,18 @@ import torch.nn.functional as F
 from foredraft import stages
 from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
-from foredraft.inference import metrics
-from foredraft.inference.loading import load_drafter
+from foredraft.inference.evaluation import metrics
 from foredraft.inference.messages import Request
+from foredraft.inference.runtime.loading import load_drafter
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator import Speculator
-from foredraft.models.checkpoint import Checkpoint
+from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.models.drafter import drafter_class, drafter_settings
 from foredraft.models.drafters.eagle3 import Eagle3
 from foredraft.models.errors import ForedraftError
-from foredraft.train import objectives
+from foredraft.models.formats.checkpoint import Checkpoint
+from foredraft.train.objective import depth_weights
+from foredraft.train.objective.unroll import Unroll
 from foredraft.train.settings import ObjectiveSettings
-from foredraft.train.unroll import Unroll
 
 ROOT = Path(__file__).parents[1]
 
@@ -68,7 +68,7 @@ def after_bonus(drafter, outputs, token):
 def test_medusa_drafts_from_the_anchor_and_on_a_hit_from_later_heads(source, verifier, mode, settings):
     drafter, request = random_medusa(source, **settings), Request([2, 7, 8, 9, 3], 60)
     decoding = DecodeSettings(mode=mode, k=3, budget=24, glue="fresh", fallback="redraft", copy=False)
-    (answer,) = tiny.run(verifier, Speculator(drafter), [request], decoding)
+    (answer,) = tiny.run(verifier, LocalSpeculator(drafter), [request], decoding)
     text, length, anchor = request.prompt + answer.tokens, len(request.prompt) + 1, None
     states = verifier.features(text)[0]
     for each in answer.rounds:
@@ -86,7 +86,7 @@ def test_medusa_learns_from_the_rows_that_it_drafts_with(source, verifier):
     verifier.configure(DecodeSettings(), drafter.taps)
     text, head = prompt + answer, source.head().to(tiny.DEVICE)
     states, taps = verifier.features(text[:-1])
-    unroll = Unroll(drafter, partial(objectives.sync, steps=4, decay=1.0), head).to(tiny.DEVICE)
+    unroll = Unroll(drafter, partial(depth_weights.sync, steps=4, decay=1.0), head).to(tiny.DEVICE)
     expected = 0
     for anchor in range(len(prompt) - 1, len(text) - 2):
         outputs = heads(drafter, states[anchor], 8)
@@ -103,7 +103,7 @@ def trained(request, source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("medusa")
     config = tiny.config(source, folder, tiny.write_prompts(folder / "prompts.jsonl", tiny.texts(96)), steps=30)
     config = replace(config, drafter=drafter_settings("medusa", heads=4), objective=ObjectiveSettings(request.param))
-    return Speculator(load_drafter(Checkpoint(stages.train(config)), "float32", tiny.DEVICE, compile=False))
+    return LocalSpeculator(load_drafter(Checkpoint(stages.train(config)), "float32", tiny.DEVICE, compile=False))
 
 
 @pytest.mark.parametrize("mode", ["sd", "ssd"])

@@ -17,11 +17,11 @@ from foredraft.dry_run import needs
 from foredraft.models.drafter import drafter_class, drafter_settings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
-from foredraft.train.assumptions import AssumeSettings
-from foredraft.train.footprint import pass_bytes
-from foredraft.train.objectives import make_objective
+from foredraft.train.dry_run.assumptions import AssumeSettings
+from foredraft.train.dry_run.footprint import pass_bytes
+from foredraft.train.objective.depth_weights import make_objective
+from foredraft.train.objective.unroll import Unroll
 from foredraft.train.settings import ObjectiveSettings, TrainSettings
-from foredraft.train.unroll import Unroll
 
 # Width, MLP, layers and heads, and the number of weights that follows from them.
 LLAMAS = {"llama-3.1-8b": (4096, 14336, 32, 32, 8.03e9), "llama-3.3-70b": (8192, 28672, 80, 64, 70.55e9)}

@@ -10,12 +10,13 @@ from torch import nn
 
 from foredraft import stages
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator import Speculator
-from foredraft.models import hardware, speed
-from foredraft.models.compiling import StagedBlock
+from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.inference.speedups import apply
+from foredraft.inference.speedups.compiling import StagedBlock
+from foredraft.inference.speedups.prepacking import HalfLinear, prepack
+from foredraft.models.common import hardware
 from foredraft.models.drafters.eagle3 import Eagle3, Eagle3Settings
-from foredraft.models.linears import HalfLinear, prepack
-from foredraft.train import muon
+from foredraft.train.optim import muon
 
 CPU = torch.device("cpu")
 fbgemm = pytest.mark.skipif(torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="needs FBGEMM")
@@ -86,7 +87,7 @@ def test_a_targets_weight_is_never_rounded(change, lossy, half):
 @pytest.mark.skipif(tiny.DEVICE.type != "cpu", reason="only a CPU compiles in stages")
 def test_a_layer_compiled_in_stages_equals_transformers(tmp_path, monkeypatch):
     """Qwen3 has norms on its heads, and the drafter reads an embedding beside its state."""
-    monkeypatch.setattr(speed, "NARROWEST_COMPILED", 0)
+    monkeypatch.setattr(apply, "NARROWEST_COMPILED", 0)
     source = tiny.make_target(tmp_path, "qwen3")
     tiny.reference(source).bfloat16().save_pretrained(tmp_path)
     source = tiny.Source(str(tmp_path))
@@ -101,9 +102,9 @@ def test_a_layer_compiled_in_stages_equals_transformers(tmp_path, monkeypatch):
         torch.manual_seed(0)
         drafter = Eagle3(Eagle3Settings(qk_norm=True), source, torch.arange(32))
         tiny.randomize_gains(drafter).requires_grad_(False)
-        speed.speed_up(drafter, compile, lossy=True)
+        apply.speed_up(drafter, compile, lossy=True)
         assert isinstance(drafter.stack.blocks[0], StagedBlock) == compile
-        answers = tiny.run(verifier, Speculator(drafter), tiny.requests(3), DecodeSettings("ssd", batch_size=3))
+        answers = tiny.run(verifier, LocalSpeculator(drafter), tiny.requests(3), DecodeSettings("ssd", batch_size=3))
         return [answer.rounds for answer in answers]
 
     assert rounds(compile=True) == rounds(compile=False)

@@ -8,12 +8,12 @@ import pytest
 import tiny
 import torch
 
-from foredraft.inference.channel import Channel, endpoints
 from foredraft.inference.engine import Engine
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request
 from foredraft.inference.replay import replay
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.transport.shared_memory import Channel, endpoints
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
 

@@ -21,15 +21,15 @@ from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
 from foredraft.inference.messages import Request
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator import Speculator
-from foredraft.models.checkpoint import Checkpoint, save_drafter
+from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.models.drafter import drafter_class, drafter_settings
 from foredraft.models.errors import ForedraftError
-from foredraft.models.export import check_free, export_drafter
-from foredraft.models.layouts import LAYOUTS
-from foredraft.models.runtimes import adapt, check_exportable, design
-from foredraft.train.objectives import ssd
-from foredraft.train.unroll import Unroll
+from foredraft.models.formats.checkpoint import Checkpoint, save_drafter
+from foredraft.models.formats.export import check_free, export_drafter
+from foredraft.models.formats.layouts import LAYOUTS
+from foredraft.models.formats.runtimes import adapt, check_exportable, design
+from foredraft.train.objective.depth_weights import ssd
+from foredraft.train.objective.unroll import Unroll
 
 
 def saved(source, folder, vocabulary=None, settings=None, recipe=None, **values):
@@ -48,7 +48,7 @@ def exported(checkpoint, folder, format="vllm"):
 
 
 def assert_drafts_alike(checkpoint, config, weights):
-    speculator, target = Speculator(checkpoint.load(torch.float32, tiny.DEVICE)), tiny.reference(checkpoint.target)
+    speculator, target = LocalSpeculator(checkpoint.load(torch.float32, tiny.DEVICE)), tiny.reference(checkpoint.target)
     request, length = Request(list(range(2, 32)), 8), 1
     (answer,) = tiny.run(
         tiny.verifier_for(checkpoint.target), speculator, [request], DecodeSettings("sd", 5, copy=False)
@@ -100,7 +100,7 @@ def test_a_memorised_answer_is_fully_accepted_after_export(source, verifier, tmp
             published.draft(config, weights, tiny.reference(source), request.prompt + answer[:at], 5)
             == answer[at : at + 5]
         )
-    (live,) = tiny.run(verifier, Speculator(drafter), [request], DecodeSettings("ssd", copy=False))
+    (live,) = tiny.run(verifier, LocalSpeculator(drafter), [request], DecodeSettings("ssd", copy=False))
     assert [(each.accepted, each.hit) for each in live.rounds[1:]] == [(5, True)] * 5
 
 

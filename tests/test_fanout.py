@@ -7,11 +7,11 @@ import pytest
 import torch
 from tiny import PROFILE
 
-from foredraft.inference.calibration import Costs, Curves
-from foredraft.inference.fanout import Guesses
+from foredraft.inference.auto.cost_model import Costs, Curves
 from foredraft.inference.messages import Draft
-from foredraft.inference.mixture import Candidate
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.fanout import Guesses
+from foredraft.inference.speculator.mixture import Candidate
 
 CPU = torch.device("cpu")
 

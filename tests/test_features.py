@@ -15,7 +15,7 @@ from foredraft import stages
 from foredraft.data.corpus import Corpus
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.errors import ForedraftError
-from foredraft.models.target import Target
+from foredraft.models.targets.fused import FusedModel
 from foredraft.train import features
 from foredraft.train.features import Features, sweep
 from foredraft.train.settings import TrainSettings
@@ -118,7 +118,7 @@ def test_a_cache_and_a_sweep_change_no_weight(source, prompts, tmp_path, monkeyp
     assert {path.stem for path in (tmp_path / "plain").rglob("*.safetensors")} == {"model", "state"}
     with sweep():
         filling = train("filling", cache=str(tmp_path / "cache"), memory_gb=1)
-        monkeypatch.setattr(Target, "forward", None)
+        monkeypatch.setattr(FusedModel, "forward", None)
         swept = train("swept", memory_gb=1)
     cached = train("cached", cache=str(tmp_path / "cache"))
     torch.testing.assert_close([filling, swept, cached], [plain] * 3, **EXACT or {"atol": 1e-3, "rtol": 1e-2})
@@ -133,7 +133,7 @@ def test_the_data_stage_leaves_the_states_that_training_reads(source, verifier, 
     other_taps = make(verifier, (1, 4), answers=corpus.folder)(texts)
     torch.testing.assert_close(other_taps, [verifier.features(text) for text in texts], **EXACT)
 
-    monkeypatch.setattr(Target, "forward", None)
+    monkeypatch.setattr(FusedModel, "forward", None)
     stages.train(config)
     assert not (corpus.folder / "states").exists()
 

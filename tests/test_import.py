@@ -19,10 +19,10 @@ from test_export import assert_drafts_alike
 from foredraft import stages
 from foredraft.inference.engine import Engine
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models import weights
-from foredraft.models.checkpoint import Checkpoint, open_checkpoint
 from foredraft.models.errors import ForedraftError
-from foredraft.models.export import export_drafter
+from foredraft.models.formats import weights
+from foredraft.models.formats.checkpoint import Checkpoint, open_checkpoint
+from foredraft.models.formats.export import export_drafter
 from foredraft.models.settings import DrafterSettings, TargetSettings
 
 SCALED = {"rope_theta": 12345.0, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}

@@ -13,13 +13,13 @@ from foredraft import stages
 from foredraft.data.corpus import Corpus, Sample
 from foredraft.inference.messages import Request
 from foredraft.inference.settings import EvalSettings
-from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.models.settings import DrafterSettings
 from foredraft.train.joint import Joint
-from foredraft.train.objectives import make_objective
+from foredraft.train.objective.depth_weights import make_objective
+from foredraft.train.objective.unroll import Unroll
 from foredraft.train.settings import ObjectiveSettings
-from foredraft.train.unroll import Unroll
 
 SAMPLES = [Sample([2, 7, 9, 3], [11, 12, 8, 20, 1]), Sample([2, 30, 3], [6, 6, 14])]
 

@@ -16,10 +16,10 @@ import torch
 from forked import launch, logged, rank, stopping, succeed, tensors
 
 from foredraft import stages
-from foredraft.data.answering import DataPlan
 from foredraft.data.corpus import Corpus
-from foredraft.models.checkpoint import Checkpoint
-from foredraft.models.files import sole_writer
+from foredraft.data.stage import DataStage
+from foredraft.models.common.files import sole_writer
+from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.train.trainer import Trainer
 
 pytestmark = forked.on_cpu
@@ -57,7 +57,7 @@ def die_at(moments, stage, config):
 
         return run
 
-    DataPlan.write_shards, Trainer.run = armed(DataPlan.write_shards), armed(Trainer.run)
+    DataStage.write_shards, Trainer.run = armed(DataStage.write_shards), armed(Trainer.run)
     stage(config)
 
 

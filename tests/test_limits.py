@@ -7,15 +7,17 @@ import tiny
 import torch
 from test_decoding import fresh_draft
 
-from foredraft.inference import cache, noise, sampling, timing
-from foredraft.inference.drafting import Batch
+from foredraft.inference import noise, sampling
+from foredraft.inference.auto import timing
 from foredraft.inference.engine import Engine
-from foredraft.inference.growth import Growth
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request, node_paths
 from foredraft.inference.replay import record, replay
+from foredraft.inference.runtime import kv_cache
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import WIDEST_WAVE, DecodeSettings, EvalSettings, SweepSettings
+from foredraft.inference.speculator.runner import DraftBatch
+from foredraft.inference.speculator.tree import TreeBuilder
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
 
@@ -78,7 +80,7 @@ def test_a_wide_tree_keeps_a_state_for_each_parent_and_not_for_each_child(verifi
     fresh_draft(verifier, speculator, TEXT, DecodeSettings("sd", 3, width=20))
     with torch.inference_mode():
         batch, anchors = speculator._repair()
-        growth = Growth(batch, anchors, batch.paths).finish()
+        growth = TreeBuilder(batch, anchors, batch.paths).finish()
         draft, states = growth.drafts().get(0, 0, 0)
         assert [level.states.shape[2] for level in growth.levels] == [1, 20, 20]
         afresh = batch.glue(anchors, [draft], [None])
@@ -86,8 +88,8 @@ def test_a_wide_tree_keeps_a_state_for_each_parent_and_not_for_each_child(verifi
 
 
 def test_wide_branches_are_drafted_a_few_at_a_time(verifier, speculators, monkeypatch):
-    rows, extend = [], Batch.extend
-    monkeypatch.setattr(Batch, "extend", lambda *a, **k: rows.append(a[3].shape[1]) or extend(*a, **k))
+    rows, extend = [], DraftBatch.extend
+    monkeypatch.setattr(DraftBatch, "extend", lambda *a, **k: rows.append(a[3].shape[1]) or extend(*a, **k))
     settings, batch = DecodeSettings("ssd", 2, width=25, budget=16), [Request(TEXT, 6)]
     (answer,) = tiny.run(verifier, speculators["eagle3"], batch, settings)
     assert WIDEST_WAVE - 25 < max(rows) <= WIDEST_WAVE
@@ -126,7 +128,7 @@ def test_a_batch_that_the_prompts_cannot_fill_is_not_timed(checkpoints, monkeypa
 def test_a_round_that_cannot_fit_says_what_to_lower(verifier, speculators, monkeypatch, changes, told):
     for each in verifier.cache, speculators["eagle3"].runner.cache:
         each.reserve(2, 512)
-    monkeypatch.setattr(cache, "free_memory", lambda _: 100_000)
+    monkeypatch.setattr(kv_cache, "free_memory", lambda _: 100_000)
     with pytest.raises(ForedraftError, match=told):
         tiny.run(verifier, speculators["eagle3"], tiny.requests(2), DecodeSettings(batch_size=2, **changes))
 

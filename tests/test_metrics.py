@@ -1,9 +1,9 @@
 import pytest
 
-from foredraft.inference import metrics
+from foredraft.inference.evaluation import metrics
+from foredraft.inference.evaluation.timeline import handoff
 from foredraft.inference.messages import Answer, Request, Round, Span
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.timeline import handoff
 
 ROUNDS = [Round([0, 0], 0, 0, None, 2), Round([0, 0], 2, 1, True, 2), Round([0, 0], 1, 0, False, 2)]
 

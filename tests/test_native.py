@@ -18,23 +18,23 @@ from transformers import AutoModelForCausalLM
 from foredraft import stages
 from foredraft.data.corpus import Corpus, Sample
 from foredraft.data.packing import pack
-from foredraft.inference.cache import Cache
-from foredraft.inference.loading import load_drafter
-from foredraft.inference.metrics import hit_rate, tokens_per_round
-from foredraft.inference.profile import fit_profile
+from foredraft.inference.auto.profile import fit_profile
+from foredraft.inference.evaluation.metrics import hit_rate, tokens_per_round
 from foredraft.inference.replay import record
+from foredraft.inference.runtime.kv_cache import KVCache
+from foredraft.inference.runtime.loading import load_drafter
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator import Speculator
-from foredraft.models import files
-from foredraft.models.checkpoint import Checkpoint, open_checkpoint, save_drafter
+from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.models.common import files
 from foredraft.models.errors import ForedraftError
-from foredraft.models.experts import dequantise
-from foredraft.models.export import export_drafter
-from foredraft.models.layouts import LAYOUTS
-from foredraft.models.layouts.fp8 import quantise
-from foredraft.models.layouts.mtp import NATIVE
+from foredraft.models.formats.checkpoint import Checkpoint, open_checkpoint, save_drafter
+from foredraft.models.formats.export import export_drafter
+from foredraft.models.formats.layouts import LAYOUTS
+from foredraft.models.formats.layouts.fp8 import quantise
+from foredraft.models.formats.layouts.mtp import NATIVE
 from foredraft.models.settings import DrafterSettings
-from foredraft.train.chains import Chains
+from foredraft.models.targets.experts import dequantise
+from foredraft.train.objective.chain_attention import Chains
 
 
 @pytest.fixture(scope="module", params=NATIVE)
@@ -80,7 +80,7 @@ def plain_mtp(target, tokens, state):
 
 @torch.inference_mode()
 def run_cached(drafter, tokens, state):
-    cache = Cache(drafter.stack)
+    cache = KVCache(drafter.stack)
     cache.reserve(*tokens.shape)
     cache.chunk = 8
     return cache.fill(lambda context, *inputs: drafter(*inputs, context), 0, 0, tokens, state)[1]
@@ -188,7 +188,7 @@ def test_the_module_drafts_for_its_target_which_is_not_read_for_it(target, monke
     assert read and not [name for name in read if re.match(r"model\.layers\.[0-6]\.", name)]
     drafter.profile = tiny.PROFILE
     modes = [DecodeSettings(mode=mode, k=3, budget=4) for mode in ("ar", "sd", "ssd")]
-    ar, sd, ssd = ([a.tokens for a in tiny.run(verifier, Speculator(drafter), batch, mode)] for mode in modes)
+    ar, sd, ssd = ([a.tokens for a in tiny.run(verifier, LocalSpeculator(drafter), batch, mode)] for mode in modes)
     assert ar == sd == ssd
 
 

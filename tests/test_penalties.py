@@ -15,7 +15,7 @@ from foredraft import stages
 from foredraft.data.corpus import Corpus
 from foredraft.inference.engine import Engine, make_request
 from foredraft.inference.loop import finished
-from foredraft.inference.messages import Answer, Draft, Penalties, Request, lineages, node_paths, padded
+from foredraft.inference.messages import Answer, Draft, Penalties, Request, node_paths, padded, tree_masks
 from foredraft.inference.penalties import penalize
 from foredraft.inference.replay import record, replay
 from foredraft.inference.settings import DecodeSettings
@@ -42,7 +42,7 @@ def test_each_node_is_penalized_for_its_own_path(dtype):
         answers.append(Answer(0, Request(prompt, 9, penalties=penalties), tokens))
         drafts.append(Draft(drafted, [random.randint(0, node) for node in range(len(drafted))]))
     drafts = padded(drafts)
-    tree_mask = lineages(drafts, tiny.DEVICE)
+    tree_mask = tree_masks(drafts, tiny.DEVICE)
     logits = torch.randn(*tree_mask.shape[:2], 12, generator=torch.Generator().manual_seed(0)).to(tiny.DEVICE, dtype)
     found = penalize(logits.clone(), answers, drafts, tree_mask)
     for row, (answer, draft) in enumerate(zip(answers, drafts, strict=True)):

@@ -14,24 +14,24 @@ import torch
 import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from foredraft.inference.cache import Cache
-from foredraft.inference.calibration import Costs, Curves
+from foredraft.inference.auto.cost_model import Costs, Curves
 from foredraft.inference.engine import Engine
-from foredraft.inference.metrics import summarize
-from foredraft.inference.placement import Placement
+from foredraft.inference.evaluation.metrics import summarize
 from foredraft.inference.planner import measuring, probes
-from foredraft.inference.planner.hardware import FIGURES, read_hardware
+from foredraft.inference.planner.hardware_profile import FIGURES, read_hardware
 from foredraft.inference.planner.inputs import ASSUMED, make_scenario, measured_curves, read_models
 from foredraft.inference.planner.report import format_plan
 from foredraft.inference.planner.settings import PlanSettings
 from foredraft.inference.planner.shapes import BUILT_IN, Shape, shape_of
 from foredraft.inference.planner.sharing import Simulation
 from foredraft.inference.planner.stage import write_plan
+from foredraft.inference.runtime.kv_cache import KVCache
+from foredraft.inference.runtime.placement import Placement
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.checkpoint import open_checkpoint
 from foredraft.models.drafter import drafter_class, drafter_settings
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import open_checkpoint
 from foredraft.models.settings import DrafterSettings, TargetSettings
 
 BASICS = {"memory": 1e12, "bandwidth": 1e12, "compute": 1e14, "link_latency": 0, "link_bandwidth": 1e10, "devices": 4}
@@ -120,7 +120,7 @@ def test_a_drafters_shape_has_the_matrices_and_the_cache_of_the_real_one(tmp_pat
     for values in {}, {"hidden": 24, "mlp": 40, "kv_heads": 1}, {"kind": "mtp"}, {"kind": "mtp", "native": True}:
         settings = drafter_settings(**values, layers=2, vocabulary=20)
         drafter = drafter_class(settings.kind)(settings, source, torch.arange(20))
-        shape, cache = shape_of(source.name, "").drafter(settings), Cache(drafter.stack)
+        shape, cache = shape_of(source.name, "").drafter(settings), KVCache(drafter.stack)
         matrices = {name: weight for name, weight in drafter.named_parameters() if weight.ndim > 1}
         real = sum(weight.numel() for name, weight in matrices.items() if not re.search(r"embed|\.gate\.", name))
         assert shape.weights - shape.head == real and shape.taps == len(drafter.taps)

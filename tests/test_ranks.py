@@ -14,14 +14,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from foredraft import cli, stages
-from foredraft.data.answering import DataPlan
 from foredraft.data.corpus import Corpus, shard_path, write_shard
+from foredraft.data.stage import DataStage
 from foredraft.inference.settings import EvalSettings, SweepSettings
-from foredraft.models import ranks
+from foredraft.models.common import ranks
 from foredraft.models.errors import ForedraftError
 from foredraft.train import trainer
 from foredraft.train.feed import Feed
-from foredraft.train.muon import Muon
+from foredraft.train.optim.muon import Muon
 from foredraft.train.trainer import Trainer
 from foredraft.train.validation import Validation
 
@@ -193,7 +193,7 @@ def failing(config, culprit, owner, name):
 
 
 @pytest.mark.parametrize(
-    ("culprit", "owner", "name"), [(1, DataPlan, "write_shards"), (1, Feed, "packed"), (0, Validation, "run")]
+    ("culprit", "owner", "name"), [(1, DataStage, "write_shards"), (1, Feed, "packed"), (0, Validation, "run")]
 )
 def test_a_failure_on_one_rank_ends_the_other_with_one_line(source, prompts, tmp_path, culprit, owner, name):
     ended = launch(2, failing, small(source, tmp_path, prompts), culprit, owner, name)

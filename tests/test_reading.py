@@ -14,8 +14,8 @@ from random import Random
 import pyarrow.parquet
 import pytest
 
-from foredraft.data import formats, lines
-from foredraft.data.reading import read_conversations
+from foredraft.data.readers import file_types, lines
+from foredraft.data.readers.sources import read_conversations
 from foredraft.models.errors import ForedraftError
 
 PROMPTS = ["NA", "007", "2024-01-02", '  Say "hé", then; stop\u2028 ']
@@ -325,7 +325,7 @@ def test_rows_past_those_taken_are_not_read(write):
 
 @pytest.mark.parametrize("save", [json.dumps, lambda rows: json.dumps(rows, indent=2), lambda rows: jsonl(*rows)])
 def test_json_is_read_through_a_window(write, monkeypatch, save):
-    for module in formats, lines:
+    for module in file_types, lines:
         monkeypatch.setattr(module, "MAX_LINE_CHARACTERS", 200)
     random, peaks = Random(0), []
     for count in 400, 4000:

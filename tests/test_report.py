@@ -6,10 +6,10 @@ from html.parser import HTMLParser
 import matplotlib
 import pytest
 
-from foredraft.inference import metrics
-from foredraft.inference.conclusion import conclusion, format_results
+from foredraft.inference.evaluation import metrics
+from foredraft.inference.evaluation.report.conclusion import conclusion, format_results
+from foredraft.inference.evaluation.report.pages import render_report
 from foredraft.inference.messages import Answer, Request, Round
-from foredraft.inference.report import render_report
 from foredraft.inference.settings import DecodeSettings, EvalSettings
 
 ROUNDS = [

@@ -8,9 +8,10 @@ import tiny
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from foredraft.inference import noise, paths, sampling, verifier
+from foredraft.inference import noise, sampling, verifier
 from foredraft.inference.messages import NO_PENALTIES, Draft, Penalties, Request
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator import paths
 from foredraft.models.drafter import Mixture
 
 P = torch.tensor([0.5, 0.3, 0.2])

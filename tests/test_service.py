@@ -31,10 +31,10 @@ from foredraft.conf.schema import Config
 from foredraft.inference.engine import Engine
 from foredraft.inference.loop import decode, finished
 from foredraft.inference.messages import Penalties, Request, Verdict
-from foredraft.inference.replay import Recorded, record, replay
+from foredraft.inference.replay import RecordedVerifier, record, replay
 from foredraft.inference.service import protocol
 from foredraft.inference.service.access import Address
-from foredraft.inference.service.client import ServedSpeculator
+from foredraft.inference.service.client import ServiceSpeculator
 from foredraft.inference.service.lanes import Track
 from foredraft.inference.service.link import Link
 from foredraft.inference.service.protocol import Refused
@@ -80,7 +80,7 @@ def stop(service):
 
 
 def connect(source, address, settings=SETTINGS, **changes):
-    client = ServedSpeculator(replace(settings, service=address, **changes), source)
+    client = ServiceSpeculator(replace(settings, service=address, **changes), source)
     client.connect(replace(settings, **changes))
     return client
 
@@ -102,7 +102,7 @@ def recordings(verifier, drafter, batch, settings):
 
 def replay_through(client, recorded, settings):
     requests = [Request(each.prompt, len(each.answer), seed=each.seed) for each in recorded]
-    return finished(decode(requests, settings, Recorded(recorded), client))
+    return finished(decode(requests, settings, RecordedVerifier(recorded), client))
 
 
 def eventually(holds):
@@ -420,7 +420,7 @@ def test_other_addresses_than_loopback_are_refused_without_keys(source, serve, m
         with pytest.raises(ForedraftError, match=r"not loopback.*set serve.keys"):
             serve(address=address)
         with pytest.raises(ForedraftError, match=r"not loopback.*set decode.service_keys"):
-            ServedSpeculator(replace(SETTINGS, service=address), source)
+            ServiceSpeculator(replace(SETTINGS, service=address), source)
     for address in "7710", "*:7710", "127.0.0.1:70000", "127.0.0.1;a:1":
         with pytest.raises(ForedraftError, match="must be HOST:PORT"):
             serve(address=address)
@@ -446,7 +446,7 @@ def test_the_handshake_names_what_differs(source, checkpoints, serve, tmp_path):
         connect(tiny.make_target(tmp_path, seed=5), settings.service)
     with pytest.raises(ForedraftError, match=r"decode.k times decode.width"):
         connect(source, settings.service, k=10, width=7)
-    client = ServedSpeculator(settings, source)
+    client = ServiceSpeculator(settings, source)
     client.digest = "other weights"
     with pytest.raises(ForedraftError, match="another drafter"):
         client.connect(settings)

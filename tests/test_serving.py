@@ -14,11 +14,11 @@ import pytest
 import tiny
 from test_export import saved
 
-from foredraft.models import serving
 from foredraft.models.drafter import drafter_settings
 from foredraft.models.errors import ForedraftError
-from foredraft.models.export import export_drafter
-from foredraft.models.runtimes import check_exportable, design
+from foredraft.models.formats import serve_commands
+from foredraft.models.formats.export import export_drafter
+from foredraft.models.formats.runtimes import check_exportable, design
 
 # What the paper's engine asks of its environment and paths, and then what it was given.
 ENGINE = """
@@ -85,8 +85,8 @@ def test_only_vllm_ascend_wants_mtps_heads_to_add_up_to_the_width(tmp_path):
 def test_a_large_target_is_split_as_far_as_its_four_heads_allow(
     source, tmp_path, monkeypatch, format, gigabytes, devices
 ):
-    monkeypatch.setattr(serving, "weight_bytes", lambda *_: gigabytes * 1e9)
-    words = shlex.split(serving.serve_command(tiny.make_drafter(source), format, tmp_path, 3))
+    monkeypatch.setattr(serve_commands, "weight_bytes", lambda *_: gigabytes * 1e9)
+    words = shlex.split(serve_commands.serve_command(tiny.make_drafter(source), format, tmp_path, 3))
     assert dict(pairwise(words)).get("--tensor-parallel-size") == devices
 
 

@@ -8,13 +8,13 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig
 
 from foredraft import stages
-from foredraft.inference.loading import load_verifier
+from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models import sharding
+from foredraft.models.common.hardware import return_freed_memory
 from foredraft.models.errors import ForedraftError
-from foredraft.models.hardware import return_freed_memory
 from foredraft.models.source import Source
-from foredraft.models.target import load_target, weight_bytes
+from foredraft.models.targets import sharding
+from foredraft.models.targets.fused import load_fused, weight_bytes
 
 DEVICES = [str(tiny.DEVICE), "cpu", str(tiny.DEVICE)]
 
@@ -106,5 +106,5 @@ def test_loading_never_holds_the_target_on_the_host(tmp_path, monkeypatch):
     monkeypatch.setattr(sharding, "free_memory", lambda _: 1e12)
     return_freed_memory()
     before = process.memory_info().rss
-    load_target(source, torch.float32, torch.device("cpu"), ["meta"])
+    load_fused(source, torch.float32, torch.device("cpu"), ["meta"])
     assert len(resident) > 8 * 9 and max(resident) - before < weight_bytes(source, torch.float32) / 4

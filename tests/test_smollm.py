@@ -11,7 +11,7 @@ from foredraft.data.settings import DataSettings
 from foredraft.inference.engine import Engine
 from foredraft.inference.loop import finished
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.chat import encode_opening, encode_prompt
+from foredraft.models.chat.prompts import encode_opening, encode_prompt
 from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
 from foredraft.train.settings import TrainSettings

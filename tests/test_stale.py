@@ -15,15 +15,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foredraft import stages, study
-from foredraft.data.answering import DataPlan
 from foredraft.data.corpus import shard_path
-from foredraft.inference.comparison import CompareSettings
-from foredraft.inference.conclusion import format_results
-from foredraft.inference.contrast import format_comparison
+from foredraft.data.stage import DataStage
+from foredraft.inference.evaluation.compare import CompareSettings
+from foredraft.inference.evaluation.report.comparison import format_comparison
+from foredraft.inference.evaluation.report.conclusion import format_results
 from foredraft.inference.settings import EvalSettings
-from foredraft.models import compiling, hashing, weights
-from foredraft.models.checkpoint import Checkpoint
+from foredraft.inference.speedups import compiling
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats import hashing, weights
+from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.models.source import Source
 from foredraft.train.trainer import Trainer
 
@@ -157,7 +158,7 @@ def test_a_run_goes_on_after_its_target_has_moved(trained, tmp_path, monkeypatch
 
 
 def test_a_stage_that_another_run_finished_meanwhile_is_not_claimed(source, prompts, tmp_path, monkeypatch):
-    ours, finish = small(source, tmp_path, prompts), DataPlan.finish
+    ours, finish = small(source, tmp_path, prompts), DataStage.finish
     theirs = small(source, tmp_path, prompts, steps=1)
     theirs.data.folder = str(tmp_path / "their-answers")
 
@@ -166,7 +167,7 @@ def test_a_stage_that_another_run_finished_meanwhile_is_not_claimed(source, prom
         stages.train(theirs)
         finish(plan)
 
-    monkeypatch.setattr(DataPlan, "finish", let_them_overtake)
+    monkeypatch.setattr(DataStage, "finish", let_them_overtake)
     with pytest.raises(ForedraftError, match=r"made with train\.steps=1, not 2"):
         stages.train(ours)
 

@@ -11,16 +11,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import Qwen2ForCausalLM
 
-from foredraft.inference.loading import load_verifier
+from foredraft.inference.runtime.attention import CachedAttention
+from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator import Speculator
+from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.inference.speedups.compiling import CompiledBlock
 from foredraft.inference.verifier import Verifier
-from foredraft.models.attention import CachedAttention
-from foredraft.models.compiling import CompiledBlock
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
-from foredraft.models.target import load_target, target_tensors
+from foredraft.models.targets.fused import fused_tensors, load_fused
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 12345.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -58,7 +58,7 @@ def test_family_equals_transformers(tmp_path, family, changes):
         taps, torch.cat([expected.hidden_states[i][0] for i in (0, 2, 7)], -1), atol=1e-3, rtol=1e-3
     )
 
-    batch, speculator = tiny.requests(3, stops=source.stop_tokens), Speculator(tiny.make_drafter(source))
+    batch, speculator = tiny.requests(3, stops=source.stop_tokens), LocalSpeculator(tiny.make_drafter(source))
     for settings in DecodeSettings(mode="ar"), DecodeSettings(mode="ssd", width=3, k=6, budget=2, batch_size=2):
         answers = tiny.run(verifier, speculator, batch, settings)
         assert [answer.tokens for answer in answers] == [tiny.generated(model, request) for request in batch]
@@ -71,7 +71,7 @@ def test_tap_i_reads_what_enters_layer_i(source):
         def forward(self, x, *_):
             return x + 1
 
-    target = load_target(source, torch.float32, tiny.DEVICE)
+    target = load_fused(source, torch.float32, tiny.DEVICE)
     target.embedding = torch.nn.Embedding.from_pretrained(torch.zeros(32, 32, device=tiny.DEVICE))
     target.stack.blocks = torch.nn.ModuleList(AddOne() for _ in range(8))
     verifier = Verifier(target)
@@ -161,13 +161,13 @@ def test_compiled_layers_equal_plain_ones(tmp_path):
     source = tiny.make_target(tmp_path, "glm4_moe", hidden_size=256, head_dim=32, initializer_range=0.02, **dense)
     fast, plain = (
         load_verifier(source, "float32", tiny.DEVICE, compile=True),
-        Verifier(load_target(source, torch.float32, tiny.DEVICE)),
+        Verifier(load_fused(source, torch.float32, tiny.DEVICE)),
     )
     assert all(isinstance(block, CompiledBlock) for block in fast.target.stack.blocks)
     for length in 3, 300:
         tokens = torch.randint(32, (length,)).tolist()
         torch.testing.assert_close(fast.features(tokens), plain.features(tokens), atol=1e-4, rtol=1e-4)
-    batch, speculator = tiny.requests(9), Speculator(tiny.make_drafter(source))
+    batch, speculator = tiny.requests(9), LocalSpeculator(tiny.make_drafter(source))
     expected = [answer.tokens for answer in tiny.run(plain, None, batch, DecodeSettings(mode="ar"))]
     for settings in DecodeSettings(mode="ar"), DecodeSettings(mode="sd"):
         for size in 1, 8:
@@ -177,7 +177,7 @@ def test_compiled_layers_equal_plain_ones(tmp_path):
 @pytest.mark.skipif(tiny.DEVICE.type != "cuda", reason="a Triton kernel")
 @pytest.mark.parametrize(("rows", "span", "width"), [(1, 256, 128), (21, 2304, 80)])
 def test_split_attention_equals_the_plain_one(rows, span, width):
-    from foredraft.models.split_attention import SplitAttention
+    from foredraft.inference.runtime.split_attention import SplitAttention
 
     kv, q = torch.randn(2, 2, 3, span + 256, width, device="cuda"), torch.randn(2, 3, rows, width, device="cuda")
     bias = torch.zeros(2, 1, rows, span, device="cuda").masked_fill(
@@ -210,7 +210,7 @@ def test_block_fp8_equals_the_weights_that_it_stands_for(tmp_path):
     plain, tokens = families.edit(tmp_path / "plain", lambda tensors: tensors.update(meant)), list(range(32))
     torch.testing.assert_close(logits_of(source, tokens), logits_of(plain, tokens), atol=1e-3, rtol=1e-3)
     assert source.fingerprint == plain.fingerprint
-    experts = load_target(source, torch.bfloat16, tiny.DEVICE).stack.blocks[-1].mlp.mixture.experts
+    experts = load_fused(source, torch.bfloat16, tiny.DEVICE).stack.blocks[-1].mlp.mixture.experts
     assert {tensor.dtype for tensor in experts.buffers()} == {torch.float8_e4m3fn, torch.float32}
     scales = "model.layers.0.self_attn.o_proj.weight_scale_inv"
     with pytest.raises(ForedraftError, match=f"lacks the tensor {scales}"):
@@ -223,8 +223,8 @@ def test_a_cast_leaves_the_routers_bias_exact(tmp_path):
     source = families.make_target(tmp_path, "glm4_moe", **families.GLM)
     name = "model.layers.7.mlp.gate.e_score_correction_bias"
     for loaded in torch.bfloat16, torch.float32:
-        target = load_target(source, loaded, tiny.DEVICE).bfloat16()
-        assert torch.equal(target_tensors(target, source.family)[name].cpu(), source.weights.tensor(name))
+        target = load_fused(source, loaded, tiny.DEVICE).bfloat16()
+        assert torch.equal(fused_tensors(target, source.family)[name].cpu(), source.weights.tensor(name))
 
 
 def test_experts_may_be_stored_stacked(tmp_path):

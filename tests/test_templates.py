@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from foredraft.data.mixing import Mix
-from foredraft.data.prompts import read_prompts
+from foredraft.data.prompts.evaluation import read_prompts
+from foredraft.data.prompts.mixing import Mix
 from foredraft.data.settings import DataSettings
 from foredraft.inference.settings import EvalSettings
 from foredraft.models.errors import ForedraftError

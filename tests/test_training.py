@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 from foredraft import stages
 from foredraft.data.corpus import Corpus
 from foredraft.data.settings import ServerSettings
-from foredraft.models import files
-from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.common import files
 from foredraft.models.drafter import drafter_settings
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.models.settings import DrafterSettings
 from foredraft.train import tracking
 from foredraft.train.feed import Feed
@@ -132,7 +132,7 @@ def test_validation_foresees_the_noise_only_of_answers_sampled_here(source, tmp_
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "a", "response": "bc"}))
     config = tiny.config(source, tmp_path / "out", str(tmp_path / "a.jsonl"))
     config.data = replace(config.data, temperature=0.7, **data)
-    assert stages._Workshop(config).plan_training().decoding.temperature == temperature
+    assert stages._Pipeline(config).plan_training().decoding.temperature == temperature
 
 
 def poison(monkeypatch, calls):

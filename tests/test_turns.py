@@ -9,13 +9,13 @@ import tiny
 import torch
 
 from foredraft import stages
-from foredraft.data.answering import DataPlan
 from foredraft.data.corpus import Corpus, shard_path
-from foredraft.data.mixing import Mix, encode_turns
 from foredraft.data.packing import pack
+from foredraft.data.prompts.mixing import Mix, encode_turns
 from foredraft.data.settings import DataSettings, Part
+from foredraft.data.stage import DataStage
 from foredraft.inference.messages import Request
-from foredraft.models.chat import encode_prompt, encode_rendered, render_prompt
+from foredraft.models.chat.prompts import encode_prompt, encode_rendered, render_prompt
 from foredraft.models.errors import ForedraftError
 from foredraft.models.source import Source
 
@@ -50,7 +50,7 @@ def configure(source, out, **data):
 def test_every_turn_is_supervised_without_the_targets_weights(source, tmp_path):
     rows = chat("a", "bc", "d", "e<bot>fg"), chat("h", "i" * 30, "j"), chat("k", ""), chat("l", "m<end>n")
     path = write(tmp_path / "a.jsonl", *rows)
-    plan = DataPlan(source, configure(source, tmp_path, path=path, answers="file").data, 0, tmp_path)
+    plan = DataStage(source, configure(source, tmp_path, path=path, answers="file").data, 0, tmp_path)
     plan.write_shards(lambda: pytest.fail("the target was loaded"))
     plan.finish()
     corpus = Corpus.open(tmp_path)
@@ -214,4 +214,4 @@ def test_a_mix_resumes_to_the_same_samples_and_other_weights_are_refused(source,
 )
 def test_bad_settings_are_named(source, tmp_path, settings, message):
     with pytest.raises(ForedraftError, match=message):
-        DataPlan(source, DataSettings(**settings), 0, tmp_path)
+        DataStage(source, DataSettings(**settings), 0, tmp_path)

@@ -14,15 +14,15 @@ import torch
 
 from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
-from foredraft.inference.drafting import DraftRunner
+from foredraft.inference.evaluation.metrics import tokens_per_round
 from foredraft.inference.messages import Request, Verdict
-from foredraft.inference.metrics import tokens_per_round
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.runner import DraftRunner
+from foredraft.inference.speedups.fused_backward import fused_backward
 from foredraft.models.layers import Mlp, Norm
-from foredraft.train import chains, loss, objectives, prefix
 from foredraft.train.feed import with_gaps
-from foredraft.train.lean import lean
-from foredraft.train.unroll import Unroll
+from foredraft.train.objective import chain_attention, depth_weights, loss, prefix_attention
+from foredraft.train.objective.unroll import Unroll
 
 SAMPLES = [Sample([2, 5, 6], list(range(7, 21))), Sample([9], [8, 7, 12, 30]), Sample([4, 4, 4, 4, 3], [6, 1])]
 DRAFTERS = [
@@ -63,7 +63,7 @@ def test_the_unroll_equals_step_by_step_decoding_at_every_depth(source, verifier
     hook = drafter.register_forward_hook(
         lambda _, inputs, step: seen.append((inputs[2].anchors, drafter.head(step.hidden[0])))
     )
-    unroll(drafter, partial(objectives.sync, steps=11, decay=1.0))(rows)
+    unroll(drafter, partial(depth_weights.sync, steps=11, decay=1.0))(rows)
     hook.remove()
     unrolled = {
         (int(a), depth): row
@@ -89,15 +89,17 @@ def test_the_unroll_equals_step_by_step_decoding_at_every_depth(source, verifier
     torch.testing.assert_close(unrolled, decoded, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("objective", [partial(objectives.sync, steps=3, decay=0.8), partial(objectives.ssd, k=2)])
+@pytest.mark.parametrize(
+    "objective", [partial(depth_weights.sync, steps=3, decay=0.8), partial(depth_weights.ssd, k=2)]
+)
 def test_packing_padding_and_recomputing_change_neither_loss_nor_gradients(source, verifier, monkeypatch, objective):
     drafter = tiny.make_drafter(source, layers=2)
-    monkeypatch.setattr(chains, "KEPT_PASSES", 99)
+    monkeypatch.setattr(chain_attention, "KEPT_PASSES", 99)
     apart = sum(unroll(drafter, objective)(packed(verifier, drafter, [sample])).loss for sample in SAMPLES)
     expected = gradients(drafter, apart)
-    monkeypatch.setattr(prefix, "QUERIES", 3)
-    monkeypatch.setattr(chains, "GRANULE", 1)
-    monkeypatch.setattr(chains, "KEPT_PASSES", 1)
+    monkeypatch.setattr(prefix_attention, "QUERIES", 3)
+    monkeypatch.setattr(chain_attention, "GRANULE", 1)
+    monkeypatch.setattr(chain_attention, "KEPT_PASSES", 1)
     together = unroll(drafter, objective)(packed(verifier, drafter, SAMPLES)).loss
     torch.testing.assert_close((together, gradients(drafter, together)), (apart, expected), atol=1e-3, rtol=1e-3)
 
@@ -113,8 +115,8 @@ def test_flex_attention_equals_the_plain_path(tmp_path, monkeypatch):
     rows, head = packed(verifier, drafter, samples), source.head().bfloat16()
     results = []
     for flex in True, False:
-        monkeypatch.setattr(chains, "flex_suits", lambda _, flex=flex: flex)
-        value = Unroll(drafter, partial(objectives.sync, steps=4, decay=1.0), head).cuda()(rows).loss
+        monkeypatch.setattr(chain_attention, "flex_suits", lambda _, flex=flex: flex)
+        value = Unroll(drafter, partial(depth_weights.sync, steps=4, decay=1.0), head).cuda()(rows).loss
         results.append([value, *gradients(drafter, value)])
     assert max((ours - plain).norm() / plain.norm() for ours, plain in zip(*results, strict=True)) < 0.03
 
@@ -123,7 +125,7 @@ def test_lean_layers_equal_the_plain_ones():
     torch.manual_seed(0)
     model = tiny.randomize_gains(torch.nn.Sequential(Norm(8, 0.1), Mlp(8, 12), Norm(8, 1e-6)))
     x, direction = torch.randn(2, 1, 5, 8)
-    with lean(model):
+    with fused_backward(model):
         ours = model(x)
     plain = model(x)
     assert ours.grad_fn.name() != plain.grad_fn.name()
@@ -131,14 +133,16 @@ def test_lean_layers_equal_the_plain_ones():
 
 
 def test_tiled_attention_equals_autograd(monkeypatch):
-    monkeypatch.setattr(prefix, "QUERIES", 2)
+    monkeypatch.setattr(prefix_attention, "QUERIES", 2)
     torch.manual_seed(0)
     rows, samples = torch.tensor([0, 2, 3, 4, 8, 10, 10]), torch.tensor([0] * 5 + [1] * 2 + [2] * 4)
     q, k, v = inputs = [torch.randn(shape, requires_grad=True) for shape in [(7, 2, 3, 4), (11, 2, 4), (11, 2, 4)]]
     hidden = (torch.arange(11) > rows[:, None]) | (samples != samples[rows, None])
     scores = torch.einsum("qhgd,khd->qhgk", q, k).masked_fill(hidden[:, None, None], -torch.inf)
     plain = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), v), scores.logsumexp(-1, keepdim=True)
-    ours = prefix.PlainPrefix(SimpleNamespace(lengths=[5, 2, 4]), k, v)(q, torch.tensor([0, 0, 0, 0, 7, 7, 7]), rows)
+    ours = prefix_attention.PlainPrefix(SimpleNamespace(lengths=[5, 2, 4]), k, v)(
+        q, torch.tensor([0, 0, 0, 0, 7, 7, 7]), rows
+    )
     directions = [torch.randn_like(part) for part in plain]
     torch.testing.assert_close(*((y, torch.autograd.grad(y, inputs, directions)) for y in (ours, plain)))
 
@@ -147,7 +151,7 @@ def test_the_loss_over_frequent_tokens_and_labels_is_that_of_a_drafter_with_only
     monkeypatch.setattr(loss, "COLUMNS_GRANULE", 4)
     scored = [1, 3, 4, 5, 7, 9, 12, 20]  # three that are frequent, two labels, and the first three others
     wide, narrow = (tiny.make_drafter(source, vocabulary) for vocabulary in ([1, *range(3, 30)], scored))
-    rows, objective = packed(verifier, wide, SAMPLES[1:2]), partial(objectives.ssd, k=2)
+    rows, objective = packed(verifier, wide, SAMPLES[1:2]), partial(depth_weights.ssd, k=2)
     frequent = torch.tensor([5, 9, 20, 31], device=tiny.DEVICE)
     ours = Unroll(wide, objective, source.head()[wide.vocabulary.cpu()], 1, frequent).to(tiny.DEVICE)(rows).loss
     plain = unroll(narrow, objective)(rows).loss
@@ -158,7 +162,7 @@ def test_the_loss_over_frequent_tokens_and_labels_is_that_of_a_drafter_with_only
 
 def test_gaps_fall_inside_prompts_and_change_no_mask(source, verifier):
     drafter, samples = tiny.make_drafter(source), [Sample([2] * 9, [5, 6, 7]), *SAMPLES] * 8
-    rows, run = packed(verifier, drafter, samples), unroll(drafter, partial(objectives.sync, steps=3, decay=1.0))
+    rows, run = packed(verifier, drafter, samples), unroll(drafter, partial(depth_weights.sync, steps=3, decay=1.0))
     gapped = with_gaps(rows, samples, 50, Random(0))
     jumps = (gapped.positions - rows.positions).split(rows.lengths)
     assert 1 < sum(bool(own.any()) for own in jumps[::4]) == sum(bool(own.any()) for own in jumps) < 8
@@ -196,7 +200,7 @@ def test_the_ssd_weights_are_how_often_each_depth_is_used():
     expected = torch.zeros(8)
     for accepts in product([False, True], repeat=7):
         expected[depths_used(accepts, k)] += torch.where(torch.tensor(accepts), chances, 1 - chances).prod()
-    weights = torch.cat([objectives.ssd(chances[None, :depth], k) for depth in range(8)])
+    weights = torch.cat([depth_weights.ssd(chances[None, :depth], k) for depth in range(8)])
     torch.testing.assert_close(weights, expected)
     assert weights[2 * k] > 0 == weights[2 * k + 1]
 
@@ -206,14 +210,14 @@ def test_dead_chains_cost_nothing(source, verifier):
     rows = packed(verifier, drafter, [Sample([2], list(range(2, 32)) * 3)])
     usual, ours = (
         unroll(drafter, o)(rows).passes / len(rows.anchors)
-        for o in (partial(objectives.sync, steps=7, decay=0.8), partial(objectives.ssd, k=5))
+        for o in (partial(depth_weights.sync, steps=7, decay=0.8), partial(depth_weights.ssd, k=5))
     )
     assert 1.9 < ours < 2.5 < 6.5 < usual
 
 
 def test_thinning_is_unbiased(source, verifier):
     """Moving a sample by one row gives its other chains their turn."""
-    drafter, objective = tiny.make_drafter(source), partial(objectives.sync, steps=5, decay=0.8)
+    drafter, objective = tiny.make_drafter(source), partial(depth_weights.sync, steps=5, decay=0.8)
     thinned = Unroll(drafter, objective, source.head(), stride=2).to(tiny.DEVICE)
     batches = [packed(verifier, drafter, [Sample([2] * rows, [5, 6]), SAMPLES[0]]) for rows in (1, 2)]
     whole, half = ([run(rows) for rows in batches] for run in (unroll(drafter, objective), thinned))
@@ -222,7 +226,7 @@ def test_thinning_is_unbiased(source, verifier):
 
 
 def test_no_chain_crosses_into_the_next_sample(source, verifier):
-    drafter, objective = tiny.make_drafter(source), partial(objectives.sync, steps=3, decay=1.0)
+    drafter, objective = tiny.make_drafter(source), partial(depth_weights.sync, steps=3, decay=1.0)
     samples = [Sample([1], [2, 3]), Sample([7], [8, 9, 10])]
     together, *apart = (
         unroll(drafter, objective)(packed(verifier, drafter, part)) for part in (samples, samples[:1], samples[1:])
@@ -235,7 +239,7 @@ def test_no_chain_crosses_into_the_next_sample(source, verifier):
 def test_memory_is_flat_in_vocabulary_and_depth_and_linear_in_length(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     monkeypatch.setitem(loss.CHUNK_LOGITS, tiny.DEVICE.type, 2**15)
-    monkeypatch.setattr(prefix, "QUERIES", 48)
+    monkeypatch.setattr(prefix_attention, "QUERIES", 48)
     import training_step
 
     def peak(**changes):
@@ -250,7 +254,7 @@ def test_memory_is_flat_in_vocabulary_and_depth_and_linear_in_length(tmp_path, m
 def test_a_step_leaves_nothing_for_the_garbage_collector(source, verifier):
     drafter, contexts = tiny.make_drafter(source), []
     drafter.register_forward_pre_hook(lambda _, inputs: contexts.append(weakref.ref(inputs[2])))
-    run, rows = unroll(drafter, partial(objectives.sync, steps=9, decay=1.0)), packed(verifier, drafter, SAMPLES[:1])
+    run, rows = unroll(drafter, partial(depth_weights.sync, steps=9, decay=1.0)), packed(verifier, drafter, SAMPLES[:1])
     run(rows).loss.backward()  # the first of all imports modules, whose frames stay
     run(rows).loss.backward()
     assert len(contexts) > 2 * 9 and contexts[-1]() is None

@@ -7,9 +7,9 @@ import torch
 from published import TAPS
 from test_export import assert_drafts_alike
 
-from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.errors import ForedraftError
-from foredraft.models.export import export_drafter
+from foredraft.models.formats.checkpoint import Checkpoint
+from foredraft.models.formats.export import export_drafter
 
 
 def opened(source, folder, config, tensors):

@@ -10,12 +10,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from foredraft.conf.schema import Config
 from foredraft.data.settings import DataSettings
-from foredraft.inference.loading import load_verifier
 from foredraft.inference.loop import decode, finished
 from foredraft.inference.messages import Request
+from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models.common.hardware import pick_device
 from foredraft.models.drafter import Profile, drafter_class
-from foredraft.models.hardware import pick_device
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.models.source import Source
 from foredraft.train.settings import TrainSettings

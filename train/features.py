@@ -20,8 +20,8 @@ from torch import Tensor
 
 from foredraft.data.states import StateReader, States
 from foredraft.inference.verifier import Verifier
+from foredraft.models.common.files import atomic
 from foredraft.models.errors import ForedraftError, first_line
-from foredraft.models.files import atomic
 from foredraft.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
-from foredraft.data.answering import answer_seed
 from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
+from foredraft.data.stage import answer_seed
+from foredraft.inference.auto.profile import Fitted, fit_profile
 from foredraft.inference.engine import Engine, make_request
 from foredraft.inference.loop import finished
-from foredraft.inference.profile import Fitted, fit_profile
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models.common.files import atomic
 from foredraft.models.errors import require
-from foredraft.models.files import atomic
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.models.source import Source
-from foredraft.train.unroll import Unroll
+from foredraft.train.objective.unroll import Unroll
 
 CHUNK_LOGITS = 2**26
 

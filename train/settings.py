@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from foredraft.inference.settings import LONGEST_DRAFT
+from foredraft.models.common.hardware import DTYPE_CHOICES
 from foredraft.models.errors import require, require_at_least, require_choice
-from foredraft.models.hardware import DTYPE_CHOICES
 
 
 @dataclass

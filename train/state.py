@@ -9,9 +9,9 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from foredraft.models.files import atomic, open_tensors
-from foredraft.train.sharded import gathered
-from foredraft.train.strategies import Replicated
+from foredraft.models.common.files import atomic, open_tensors
+from foredraft.train.optim.sharded import gathered
+from foredraft.train.optim.strategies import Replicated
 
 
 @dataclass

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from accelerate import Accelerator
 
+from foredraft.models.common.files import atomic, writing
 from foredraft.models.errors import ForedraftError, first_line
-from foredraft.models.files import atomic, writing
 
 CURVES = {
     "loss": "Drafter's loss",

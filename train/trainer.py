@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from foredraft.inference.progress import progress
-from foredraft.models.checkpoint import Checkpoint, save_drafter
+from foredraft.models.common.hardware import DTYPES, return_freed_memory
+from foredraft.models.common.progress import progress
 from foredraft.models.errors import ForedraftError
-from foredraft.models.hardware import DTYPES, return_freed_memory
+from foredraft.models.formats.checkpoint import Checkpoint, save_drafter
 from foredraft.train.feed import Order
-from foredraft.train.optimizers import learning_rate, make_optimizers, set_rate
+from foredraft.train.optim.optimizers import learning_rate, make_optimizers, set_rate
+from foredraft.train.optim.strategies import Replicated
 from foredraft.train.state import Progress, load_moments, load_weights, save_state
-from foredraft.train.strategies import Replicated
 from foredraft.train.tracking import Tracker, plot_curves
 from foredraft.train.validation import Validation
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from foredraft.data.answering import answer_seed
-from foredraft.inference.metrics import hit_rate, tokens_per_round
-from foredraft.inference.profile import Fitted, fit_profile
+from foredraft.data.stage import answer_seed
+from foredraft.inference.auto.profile import Fitted, fit_profile
+from foredraft.inference.evaluation.metrics import hit_rate, tokens_per_round
 from foredraft.inference.replay import Recording
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speedups.apply import speed_up
 from foredraft.models.drafter import Profile, TrainableDrafter
-from foredraft.models.speed import speed_up
-from foredraft.models.target import weight_bytes
+from foredraft.models.targets.fused import weight_bytes
 from foredraft.train.feed import Feed
 
 

@@ -1,0 +1,1 @@
+"""Projected speed on hardware that is not here."""

@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foredraft.inference.calibration import Curves
+from foredraft.inference.auto.cost_model import Curves
 from foredraft.inference.planner.fitting import fit
-from foredraft.inference.planner.hardware import Hardware
+from foredraft.inference.planner.hardware_profile import Hardware
 from foredraft.inference.planner.scenario import USABLE, Scenario
 from foredraft.inference.planner.settings import PlanSettings
 from foredraft.inference.planner.shapes import Shape, built_in, shape_of
-from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.common.files import read_json
 from foredraft.models.drafter import Profile, drafter_settings
 from foredraft.models.errors import ForedraftError, first_line, require
-from foredraft.models.files import read_json
-from foredraft.models.layouts import LAYOUTS
+from foredraft.models.formats.checkpoint import Checkpoint
+from foredraft.models.formats.layouts import LAYOUTS
+from foredraft.models.formats.weights import Weights
 from foredraft.models.settings import DrafterSettings
-from foredraft.models.weights import Weights
 
 DEFAULT_TARGET = "Llama-3.1-70B"
 ASSUMED = Curves((0.75,), miss=0.5, power=0.6, lookup_acceptance=0.15, staleness=0.05)

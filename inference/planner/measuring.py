@@ -10,17 +10,17 @@ import psutil
 import torch
 import yaml
 
-from foredraft.inference.calibration import Curves
-from foredraft.inference.placement import Placement
+from foredraft.inference.auto.cost_model import Curves
 from foredraft.inference.planner import probes
 from foredraft.inference.planner.fitting import fit
-from foredraft.inference.planner.hardware import FIGURES, Device, Hardware
+from foredraft.inference.planner.hardware_profile import FIGURES, Device, Hardware
 from foredraft.inference.planner.probes import Timing
 from foredraft.inference.planner.scenario import Scenario
+from foredraft.inference.runtime.placement import Placement
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculation import wave_size
-from foredraft.models.files import atomic
-from foredraft.models.hardware import DTYPES, choose_dtype
+from foredraft.inference.speculator.branch_cache import wave_size
+from foredraft.models.common.files import atomic
+from foredraft.models.common.hardware import DTYPES, choose_dtype
 from foredraft.models.settings import TargetSettings
 
 log = logging.getLogger(__name__)

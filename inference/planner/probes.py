@@ -15,8 +15,8 @@ from foredraft.inference.engine import Engine
 from foredraft.inference.messages import Request, Span
 from foredraft.inference.planner.shapes import Shape
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.checkpoint import save_drafter
 from foredraft.models.drafter import Profile, drafter_class
+from foredraft.models.formats.checkpoint import save_drafter
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.models.source import Source
 

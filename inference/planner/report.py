@@ -6,15 +6,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from foredraft.inference import table
-from foredraft.inference.planner.hardware import ORIGINS
+from foredraft.inference.evaluation.report import tables
+from foredraft.inference.evaluation.report.pages import render
+from foredraft.inference.evaluation.report.plots import COLORS, svg
+from foredraft.inference.evaluation.report.tables import Table, make_table, plain, printable
+from foredraft.inference.planner.hardware_profile import ORIGINS
 from foredraft.inference.planner.projection import CLOSE, Row
-from foredraft.inference.plots import COLORS, svg
-from foredraft.inference.report import render
-from foredraft.inference.table import Table, make_table, plain, printable
 
 LINES = COLORS | {"shared": "#15935b"}
-COLUMNS = table.COLUMNS | {
+COLUMNS = tables.COLUMNS | {
     "tokens_per_second": ("tokens a second", "{:,.0f}"),
     "fallback": ("fallback", None),
     "devices": ("devices", "{:g}"),
@@ -40,7 +40,7 @@ UNITS = {"compute": 1e12, "link_latency": 1e-6}
 
 
 def format_plan(plan: Row) -> str:
-    first, *others = map(plain, tables(plan).values())
+    first, *others = map(plain, _tables(plan).values())
     notes = "\n".join(f"  {name:10}{text}" for name, text in assumptions(plan).items())
     return "\n\n".join([f"{heading(plan)}\n{notes}", first, "\n".join(verdicts(plan)), *others])
 
@@ -118,7 +118,7 @@ def _against(ssd: Row, sd: Row, key: str) -> str:
     return f"beat sd by {gain:.1%}" if gain > 0 else f"lose to sd by {-gain:.1%}"
 
 
-def tables(plan: Row) -> dict[str, Table]:
+def _tables(plan: Row) -> dict[str, Table]:
     def projected(title: str, rows: list[Row], *keys: str) -> Table:
         kept = [key for key in keys if not (plan["split"] and key in ("devices", "per_device"))]
         return make_table(f"Projected {title}", rows, *kept, columns=COLUMNS)

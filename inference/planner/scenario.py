@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from foredraft.inference.calibration import Costs, Curves, Expected
-from foredraft.inference.planner.hardware import Device, Hardware
+from foredraft.inference.auto.cost_model import Costs, Curves, Expected
+from foredraft.inference.planner.hardware_profile import Device, Hardware
 from foredraft.inference.planner.shapes import Shape
 from foredraft.inference.settings import DecodeSettings
 

@@ -8,7 +8,7 @@ from random import Random
 from statistics import mean
 from typing import NamedTuple
 
-from foredraft.inference.calibration import Costs, Expected
+from foredraft.inference.auto.cost_model import Costs, Expected
 from foredraft.inference.service.scheduler import Cap
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings

@@ -3,15 +3,15 @@
 import logging
 from pathlib import Path
 
-from foredraft.inference.planner.hardware import read_hardware
+from foredraft.inference.planner.hardware_profile import read_hardware
 from foredraft.inference.planner.inputs import Models, make_scenario
 from foredraft.inference.planner.projection import MOST_REQUESTS, Row, project
 from foredraft.inference.planner.report import render_plan
 from foredraft.inference.planner.settings import PlanSettings
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models.common.files import atomic, set_aside, sole_writer, write_json
 from foredraft.models.errors import require
-from foredraft.models.files import atomic, set_aside, sole_writer, write_json
 from foredraft.models.settings import TargetSettings
 
 log = logging.getLogger(__name__)

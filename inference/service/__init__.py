@@ -1,0 +1,1 @@
+"""The speculator behind a socket, shared by many verifiers."""

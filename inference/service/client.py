@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foredraft.inference.encoding import ALIGNMENT
-from foredraft.inference.lookup import Lookup
 from foredraft.inference.messages import NO_DRAFT, Draft, Span, Verdict
 from foredraft.inference.service import protocol
 from foredraft.inference.service.access import guarded_address
 from foredraft.inference.service.link import Keys, Link
 from foredraft.inference.service.protocol import Refused, expect
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint
+from foredraft.inference.speculator.lookup import Lookup
+from foredraft.inference.transport.encoding import ALIGNMENT
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import Checkpoint, LanguageModelCheckpoint
 from foredraft.models.source import Source
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class History:
     taps: list[Tensor] = field(default_factory=list)
 
 
-class ServedSpeculator:
+class ServiceSpeculator:
     """Needs no drafter's weights. Without a `checkpoint` it takes the drafter of the first replica that answers."""
 
     def __init__(

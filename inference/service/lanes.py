@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from foredraft.inference.lookup import Lookup
 from foredraft.inference.messages import NO_DRAFT, Draft, Verdict
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculation import SpeculationCache
-from foredraft.inference.speculator import Speculator
+from foredraft.inference.speculator.branch_cache import BranchCache
+from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.inference.speculator.lookup import Lookup
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Track:
     repaired: bool = True
     sent: Draft = NO_DRAFT
     states: Tensor | None = None
-    ahead: SpeculationCache | None = None
+    ahead: BranchCache | None = None
 
     def hear(self, verdict: Verdict) -> None:
         self.text.extend(verdict.tokens)
@@ -37,7 +37,7 @@ class Track:
         self.verdict, self.repaired = verdict, False
 
 
-class Lane(Speculator):
+class Lane(LocalSpeculator):
     """Its cache is only a workbench. A pass reads all of a request's keys anyway, so copying them in costs little."""
 
     def load(self, tracks: list[Track], settings: DecodeSettings) -> None:

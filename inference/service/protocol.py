@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foredraft.inference.encoding import decode, encode
 from foredraft.inference.messages import Draft, Verdict
 from foredraft.inference.sampling import HUGE
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.transport.encoding import decode, encode
 from foredraft.models.errors import ForedraftError
 from foredraft.models.source import Source
 

@@ -12,7 +12,7 @@ from foredraft.inference.messages import Draft, Verdict
 from foredraft.inference.service.lanes import Lane, Track
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculation import SpeculationCache
+from foredraft.inference.speculator.branch_cache import BranchCache
 from foredraft.models.drafter import Drafter
 
 READ_AT_ONCE = 2048  # tokens
@@ -47,7 +47,7 @@ class Scheduler:
         self.fast: set[Track] = set()  # those that prefer an n-gram draft to waiting
         self.unguessed: dict[Track, None] = {}
         self.answered: list[Track] = []
-        self.job: SpeculationCache | None = None  # the guesses being drafted,
+        self.job: BranchCache | None = None  # the guesses being drafted,
         self.members: set[Track] = set()  # and for whom
         self.batch: list[Track] = []  # those in the latest pass
 

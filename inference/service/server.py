@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 import zmq
 
-from foredraft.inference.loading import load_drafter
+from foredraft.inference.runtime.loading import load_drafter
 from foredraft.inference.service import protocol
 from foredraft.inference.service.link import wait
 from foredraft.inference.service.listener import listen
@@ -19,9 +19,9 @@ from foredraft.inference.service.scheduler import Scheduler
 from foredraft.inference.service.sessions import Sessions
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.checkpoint import open_checkpoint
+from foredraft.models.common.hardware import make_current, pick_device
 from foredraft.models.errors import ForedraftError
-from foredraft.models.hardware import make_current, pick_device
+from foredraft.models.formats.checkpoint import open_checkpoint
 from foredraft.models.settings import TargetSettings
 
 log = logging.getLogger(__name__)

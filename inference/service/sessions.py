@@ -14,8 +14,8 @@ from foredraft.inference.service.protocol import NOTHING, Refused, expect, whole
 from foredraft.inference.service.scheduler import Scheduler
 from foredraft.inference.service.settings import MOST_ROWS, ServeSettings
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.checkpoint import Checkpoint, LanguageModelCheckpoint
-from foredraft.models.hardware import free_memory
+from foredraft.models.common.hardware import free_memory
+from foredraft.models.formats.checkpoint import Checkpoint, LanguageModelCheckpoint
 
 CLIENTS_SHARE = 0.5  # of the memory that is free at the start. The rest is for the running batches
 

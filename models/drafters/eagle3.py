@@ -125,7 +125,7 @@ class Eagle3(TrainableDrafter):
         state = self.state_norm(state)
         if self.token_skip is not None:
             state = state + self.token_skip(embedded)
-        *_, output, normed = self.stack.states(state, context, beside=embedded)
+        *_, output, normed = self.stack.states(state, context, token_embeds=embedded)
         return Step(normed if self.settings.norm_output else output, normed)
 
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from foredraft.models.blocks import empty_draft_block
 from foredraft.models.drafter import Step, TrainableDrafter
 from foredraft.models.errors import require
-from foredraft.models.latent import LatentBlock
 from foredraft.models.layers import Block, Context, Norm, Stack
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
+from foredraft.models.targets.blocks import empty_draft_block
+from foredraft.models.targets.latent import LatentBlock
 
 
 class Mtp(TrainableDrafter):

@@ -1,0 +1,1 @@
+"""Who answers a prompt: the target here, a server, or the user's file."""

@@ -1,0 +1,1 @@
+"""Where prompts come from, for training and for evaluation."""

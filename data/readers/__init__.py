@@ -1,0 +1,1 @@
+"""Users' files, folders and hub data sets, as conversations."""

@@ -1,0 +1,133 @@
+"""Timing passes of the target and of the drafter on this hardware."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache
+from time import perf_counter
+
+import torch
+
+from foredraft.inference.auto.cost_model import Timer
+from foredraft.inference.messages import Verdict
+from foredraft.inference.runtime.kv_cache import require_memory
+from foredraft.inference.runtime.memory import logit_bytes
+from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.lookup import Lookup
+from foredraft.inference.speculator.paths import DraftPath
+from foredraft.inference.speculator.runner import DraftRunner
+from foredraft.inference.verifier import Verifier
+from foredraft.models.common.hardware import running_on, synchronize
+
+CONTEXT = 256  # tokens of context at which passes are timed
+TIMED_ROWS = (1, 2, 4, 6, 9, 13)  # the target's passes in between are interpolated
+REPAIRED_ROWS = 2  # about what a round gives
+LEAST_REPEATS, MOST_REPEATS = 3, 7  # the third pass is the first that a CUDA graph replays
+PATIENCE = 0.4  # seconds for one shape
+
+
+class Timers:
+    """Each shape of pass is timed once, when it is first asked for. That empties the model's KV cache."""
+
+    def __init__(
+        self, verifier: Verifier, taps: tuple[int, ...], runner: Callable[[torch.device], DraftRunner]
+    ) -> None:
+        """`runner` gives the drafter on a device."""
+        self.verifier, self.taps, self.runner = verifier, taps, runner
+        self.known: dict[str, Timer] = {}
+
+    def target(self, cores: list[int] | None) -> Timer:
+        return self.known.setdefault(f"target {cores}", _target_timer(self.verifier, self.taps, cores))
+
+    def drafter(self, device: torch.device, cores: list[int] | None) -> Timer:
+        return self.known.setdefault(f"drafter {device} {cores}", _drafter_timer(self.runner(device), cores))
+
+    def repair(self, cores: list[int] | None) -> Timer:
+        """Under sd."""
+        timer = _repair_timer(self.runner(self.verifier.device), self.verifier, self.taps, cores)
+        return self.known.setdefault(f"repair {cores}", timer)
+
+
+def _target_pass(verifier: Verifier, taps: tuple[int, ...], requests: int, rows: int) -> Callable[[], tuple]:
+    verifier.configure(verifier.settings, taps)
+    verifier.cache.reserve(requests, CONTEXT + rows)
+    verifier.require_pass(requests, rows)
+    view = verifier.cache.view([CONTEXT] * requests)
+    tokens = torch.zeros(requests, rows, dtype=torch.long, device=verifier.device)
+    return lambda: view.run(verifier.judge, view.causal(rows), tokens)
+
+
+def _target_timer(verifier: Verifier, taps: tuple[int, ...], cores: list[int] | None) -> Timer:
+    @cache
+    @torch.inference_mode()
+    def timed(requests: int, rows: int) -> float:
+        return _seconds(_target_pass(verifier, taps, requests, rows), verifier.device, cores)
+
+    def interpolated(requests: int, rows: int) -> float:
+        if rows in TIMED_ROWS or rows > TIMED_ROWS[-1]:
+            return timed(requests, rows)
+        above = bisect_left(TIMED_ROWS, rows)
+        fewer, more = TIMED_ROWS[above - 1 : above + 1]
+        low, high = timed(requests, fewer), timed(requests, more)
+        return low + (high - low) * (rows - fewer) / (more - fewer)
+
+    return interpolated
+
+
+def _drafter_timer(runner: DraftRunner, cores: list[int] | None) -> Timer:
+    """A pass, and the choice of tokens after it."""
+
+    @cache
+    @torch.inference_mode()
+    def timed(requests: int, rows: int) -> float:
+        runner.cache.reserve(requests, CONTEXT + rows)
+        require_memory(
+            logit_bytes(requests * rows, len(runner.ids)), runner.device, f"drafting for {requests} requests"
+        )
+        view, text = runner.cache.view([CONTEXT] * requests), Lookup([0, 1] * (CONTEXT // 2))
+        tokens = torch.zeros(requests, rows, dtype=torch.long, device=runner.device)
+        states = runner.cache.kv.new_ones(requests, rows, runner.state_width)
+
+        def step() -> None:
+            _, logits = view.run(runner.step, view.causal(rows), tokens, states)
+            runner.candidates(logits, [DraftPath(text) for _ in range(requests * rows)], 1)
+
+        return _seconds(step, runner.device, cores)
+
+    return timed
+
+
+def _repair_timer(runner: DraftRunner, verifier: Verifier, taps: tuple[int, ...], cores: list[int] | None) -> Timer:
+    """A round's first pass of the drafter. It reads taps, and the target has just emptied the processor's caches."""
+
+    @cache
+    @torch.inference_mode()
+    def timed(requests: int) -> float:
+        verify = _target_pass(verifier, taps, requests, REPAIRED_ROWS)
+        verdicts = [Verdict(row, 0, 0, [0] * REPAIRED_ROWS, own) for row, own in enumerate(verify()[1])]
+        runner.cache.reserve(requests, CONTEXT + REPAIRED_ROWS)
+        text, settings = Lookup([0, 1] * (CONTEXT // 2)), DecodeSettings("sd", REPAIRED_ROWS - 1)
+
+        def repair() -> None:
+            paths = [DraftPath(text) for _ in verdicts]
+            _, anchors = runner.repair(verdicts, [CONTEXT] * requests, paths, settings)
+            runner.candidates(anchors.logits, paths, 1)
+
+        return _seconds(repair, runner.device, cores, before=verify)
+
+    return lambda requests, _: timed(requests)
+
+
+def _seconds(
+    work: Callable[[], object], device: torch.device, cores: list[int] | None, before: Callable[[], object] = tuple
+) -> float:
+    """The shortest time, since kernels, CUDA graphs and other programs can only add to it."""
+    times, deadline = list[float](), perf_counter() + PATIENCE
+    with running_on(cores):
+        while len(times) < LEAST_REPEATS or (len(times) < MOST_REPEATS and perf_counter() < deadline):
+            before()
+            synchronize(device)
+            start = perf_counter()
+            work()
+            synchronize(device)
+            times.append(perf_counter() - start)
+    return min(times)

@@ -1,0 +1,1 @@
+"""Measuring drafters: `evaluate` in the engine, and `compare` by replay."""

@@ -1,0 +1,1 @@
+"""Results as tables, sentences, plots and pages."""

@@ -1,0 +1,145 @@
+"""A model's preallocated keys and values, one row a request."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foredraft.inference.runtime.attention import CacheContext
+from foredraft.inference.runtime.cuda_graphs import CudaGraphs
+from foredraft.models.common.hardware import free_memory, to_device
+from foredraft.models.errors import ForedraftError
+from foredraft.models.layers import Stack
+from foredraft.models.targets.sharding import ShardedContext
+
+Step = Callable[..., tuple[Tensor, ...]]  # (context, *inputs [requests, rows, ...]) to outputs of that form
+ROUND_REMEDY = "lower batch_size under `decode` or `data`, or else decode.k, decode.nodes or decode.budget"
+
+
+def require_memory(needed: int, device: torch.device, what: str, remedy: str = ROUND_REMEDY) -> None:
+    """On a CPU an allocation that is too large seldom fails. The system kills the process later instead."""
+    if needed > 0.9 * (free := free_memory(device)):
+        raise ForedraftError(f"{what} takes {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free: {remedy}")
+
+
+class KVCache:
+    def __init__(self, stack: Stack) -> None:
+        self.stack, self.sizes = stack, stack.sizes
+        self.device = stack.norm.weight.device
+        self.shards = stack.shards()
+        self.release()
+        self.requests: list[int] = []
+        # Spans and prompts are rounded up, so that few shapes occur: each costs a kernel choice or a graph.
+        self.granule, self.padding, self.chunk = (16, 8, 256) if self.device.type == "cpu" else (256, 64, 2048)
+        if self.sizes.heads > 16 * self.sizes.kv_heads:  # a chunk's mask has a row for each head that shares keys
+            self.chunk //= 8
+        self.graphs = CudaGraphs(self.device) if self.device.type == "cuda" and stack.capturable else None
+
+    @property
+    def kv(self) -> Tensor:
+        """The first of `parts`. Of a sharded model it holds only the first layers."""
+        return self.parts[0]
+
+    def _shape(self, layers: int, rows: int, slots: int) -> tuple[int, ...]:
+        return layers, rows, 2, self.sizes.kv_heads, slots, self.sizes.head_dim
+
+    def _allocate(self, rows: int, slots: int) -> None:
+        like = self.stack.norm.weight
+        self.parts = [like.new_zeros(self._shape(layers, rows, slots), device=device) for device, layers in self.shards]
+
+    def round_up(self, slots: int) -> int:
+        return -(-slots // self.granule) * self.granule
+
+    def release(self) -> None:
+        self._allocate(0, 0)
+
+    @torch.inference_mode()
+    def reserve(self, rows: int, slots: int) -> None:
+        """Forget all requests, and make room for `rows` new ones."""
+        self.requests = []
+        if rows <= self.kv.shape[1] and slots + self.padding <= self.kv.shape[4]:
+            return
+        room = self.round_up(slots + self.padding)
+        self.release()
+        for device, _ in self.shards:
+            layers = sum(shard.layers for shard in self.shards if shard.device == device)
+            needed = math.prod(self._shape(layers, rows, room)) * self.kv.itemsize
+            remedy = "lower batch_size or max_new_tokens, under `decode` or `data`"
+            require_memory(needed, device, f"a cache for {rows} requests of {slots} tokens", remedy)
+        self._allocate(rows, room)
+
+    def arrange(self, requests: list[int]) -> None:
+        """Give row i to `requests[i]`, moving what is already stored for it."""
+        if requests != self.requests:
+            rows = {request: row for row, request in enumerate(self.requests)}
+            moves = [(new, rows[request]) for new, request in enumerate(requests) if rows.get(request, new) != new]
+            if moves:
+                to, source = map(list, zip(*moves, strict=True))
+                for kv in self.parts:
+                    kv[:, to] = kv[:, source]
+            self.requests = requests
+
+    def view(self, lengths: list[int], first_row: int = 0) -> "KVView":
+        parts = [kv[:, first_row : first_row + len(lengths)] for kv in self.parts]
+        return KVView(self, parts, to_device(lengths, self.device), max(lengths))
+
+    def fill(self, step: Step, first_row: int, start: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Run long inputs in order from slot `start`. In chunks: memory stays flat, and early rows skip late keys."""
+        requests, length = inputs[0].shape[:2]
+        outputs = []
+        for at in range(0, length, self.chunk):
+            parts = [tensor[:, at : at + self.chunk] for tensor in inputs]
+            parts = [F.pad(part, (0, 0) * (part.ndim - 2) + (0, -part.shape[1] % self.padding)) for part in parts]
+            view = self.view([start + at] * requests, first_row)
+            outputs.append(view.run_once(step, view.causal(parts[0].shape[1]), *parts))
+        return tuple(torch.cat(parts, dim=1)[:, :length] for parts in zip(*outputs, strict=True))
+
+
+@dataclass(frozen=True)
+class KVView:
+    """Some rows of a cache, each with its number of settled slots. See `CacheContext` for `tree_mask`."""
+
+    cache: KVCache
+    parts: list[Tensor]
+    lengths: Tensor
+    longest: int
+
+    def run(self, step: Step, tree_mask: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """For the steps of a round, whose shapes repeat."""
+        return self.repeatable(
+            step, tree_mask.shape[-1], lambda view, *rest: view.run_once(step, *rest), tree_mask, *inputs
+        )
+
+    def run_once(self, step: Step, tree_mask: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        cache, span = self.cache, self.cache.round_up(self.longest + tree_mask.shape[-1])
+        contexts = [
+            CacheContext(cache.sizes, kv, span, self.lengths.to(kv.device), tree_mask.to(kv.device))
+            for kv in self.parts
+        ]
+        return step(contexts[0] if len(contexts) == 1 else ShardedContext(contexts, cache.shards), *inputs)
+
+    def repeatable(self, name: Hashable, tail: int, work: Callable[..., tuple], *inputs: Tensor) -> tuple:
+        """`work(view, *inputs)`, which uses at most `tail` slots, as one CUDA graph where that is possible."""
+        if self.cache.graphs is None:
+            return work(self, *inputs)
+        span = self.cache.round_up(self.longest + tail)
+        (kv,) = self.parts
+        key = name, kv.data_ptr(), kv.shape, kv.stride(), span
+
+        def at_any_length(lengths: Tensor, *rest: Tensor) -> tuple:
+            return work(KVView(self.cache, self.parts, lengths, span - tail), *rest)
+
+        return self.cache.graphs.run(key, at_any_length, self.lengths, *inputs)
+
+    def causal(self, rows: int) -> Tensor:
+        square = torch.ones(rows, rows, dtype=torch.bool, device=self.cache.device).tril_()
+        return square.expand(len(self.lengths), rows, rows)
+
+    def copy_of(self, rows: Tensor, tail: int) -> "KVView":
+        """A scratch copy of some rows, so that work on them costs nothing for the others."""
+        span = self.cache.round_up(self.longest + tail)
+        parts = [kv[:, :, :, :, :span].index_select(1, rows.to(kv.device)) for kv in self.parts]
+        return KVView(self.cache, parts, self.lengths[rows], self.longest)

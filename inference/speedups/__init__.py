@@ -1,0 +1,1 @@
+"""Private torch interfaces and allocator tricks. Each has to earn its place in `benchmarks/speedups.py`."""

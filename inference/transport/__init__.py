@@ -1,0 +1,1 @@
+"""The speculator in a process of its own, on the same machine."""

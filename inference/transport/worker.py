@@ -1,0 +1,78 @@
+"""The speculator's process under ssd: answer, then draft ahead until the next message comes."""
+
+import os
+import select
+import signal
+import sys
+import threading
+from contextlib import suppress
+
+import torch
+
+from foredraft.inference.messages import Verdict
+from foredraft.inference.runtime.loading import load_drafter
+from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.inference.transport.shared_memory import Channel
+from foredraft.models.common.hardware import make_current, running_on
+from foredraft.models.drafter import Profile
+from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import open_checkpoint
+
+
+@torch.inference_mode()
+def serve(
+    channel: Channel, checkpoint: str, target: str, dtype: str, device: str, cores: list[int] | None, compile: bool
+) -> None:
+    make_current(torch.device(device))
+    speculator = LocalSpeculator(
+        load_drafter(open_checkpoint(checkpoint, target), dtype, torch.device(device), compile)
+    )
+    channel.send(speculator.vocabulary)
+    with running_on(cores):
+        decoding = False
+        while True:
+            kind, *body = channel.receive(spin=0.1 if decoding else 0.0)
+            decoding = kind != "end"
+            try:
+                _answer(channel, speculator, kind, body)
+            except ForedraftError as error:
+                channel.send({"refused": str(error)})
+
+
+def _answer(channel: Channel, speculator: LocalSpeculator, kind: str, body: list) -> None:
+    if kind == "propose":
+        channel.send([speculator.propose([Verdict(*verdict) for verdict in body[0]]), speculator.spans])
+        speculator.spans.clear()
+        speculator.speculate(answered=channel.ready)
+        return
+    if kind == "begin":
+        settings, profile, *room = body
+        speculator.drafter.profile = profile and Profile.read(profile)
+        speculator.begin(DecodeSettings(**settings), *room)
+    else:
+        speculator.end()
+    speculator.spans.clear()
+    channel.send(None)
+
+
+def _end_with_verifier(channel: Channel) -> None:
+    """However the verifier ends, and whatever we are busy with. The whole group goes, a compiler included."""
+    hang_up = select.poll()
+    hang_up.register(channel.socket, select.POLLHUP)
+    hang_up.poll()
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def main() -> None:
+    channel = Channel([int(argument) for argument in sys.argv[1:]])
+    threading.Thread(target=_end_with_verifier, args=[channel], daemon=True).start()
+    with suppress(ConnectionError):
+        try:
+            serve(channel, **channel.receive())
+        except ForedraftError as error:
+            channel.send({"refused": str(error)})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Conversations as the tokens that a target sees in serving."""

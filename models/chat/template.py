@@ -1,0 +1,169 @@
+"""The target's chat template. How it takes reasoning and tool calls is found by rendering small probes."""
+
+import json
+import re
+from datetime import date
+from functools import cached_property, lru_cache
+from typing import Any
+
+from jinja2 import TemplateError
+
+from foredraft.models.chat.reasoning import KNOWN_TAGS, Tags, split_reasoning
+from foredraft.models.chat.tool_calls import TOOL_FORMS, Messages, ToolForm
+from foredraft.models.errors import ForedraftError, first_line
+from foredraft.models.source import Source
+
+# Some templates print today's date, which would change every prompt, and so every stage, at midnight.
+TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+TEMPLATE_DATE = date(2025, 1, 1)
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+THINKING_PART = "content"  # Mistral's place for reasoning: a part of the content
+# Each argument's value for off, and another. An unknown effort tells "none" from a fall back to the default.
+THINKING_SWITCHES = {"enable_thinking": (False, True), "thinking": (False, True), "reasoning_effort": ("none", "?")}
+
+# Words that no template has, to see what it puts around them.
+QUESTION, ANSWER, THOUGHT, FOLLOWUP = "Zq1question", "Zq2answer", "Zq3thought", "Zq4followup"
+PROBE_QUESTION = {"role": "user", "content": QUESTION}
+PROBE_ANSWER = {"role": "assistant", "content": ANSWER}
+PROBE_FOLLOWUP = {"role": "user", "content": FOLLOWUP}
+PROBE_CALL = {
+    "role": "assistant",
+    "tool_calls": [{"id": "a", "function": {"name": ANSWER, "arguments": {"x": ANSWER}}}],
+}
+PROBE_RESULT = {"role": "tool", "content": FOLLOWUP}
+PROBE_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+PROBE_TOOLS = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": PROBE_PARAMETERS}}]
+
+
+class TemplateRefusal(ForedraftError):
+    """The template raised an error on these messages."""
+
+
+class ChatTemplate:
+    """Takes OpenAI's messages, with reasoning in `reasoning_content` or in the text. Get one from `template_of`."""
+
+    def __init__(self, source: Source, options: dict[str, Any]) -> None:
+        self.source, self.options = source, options
+
+    def render(self, messages: Messages, tools: Messages | None = None, finished: bool = False) -> str:
+        """Unless it is `finished`, the text ends where the next answer begins."""
+        messages = [self._with_reasoning(turn) if turn.get("role") == "assistant" else turn for turn in messages]
+        if any(message.get("tool_calls") or message.get("role") == "tool" for message in messages):
+            messages = self.tool_form.apply(messages)
+        return self._apply(messages, tools, finished)
+
+    def probe(self, *turns: dict[str, Any], finished: bool = True, form: ToolForm | None = None, **options: Any) -> str:
+        """A question and then `turns`, with tools if they have a `form`. Empty if the template refuses them."""
+        messages = [PROBE_QUESTION, *turns]
+        try:
+            if form is None:
+                return self._apply(messages, None, finished, **options)
+            return self._apply(form.apply(messages), PROBE_TOOLS, finished, **options)
+        except TemplateRefusal:
+            return ""
+
+    @cached_property
+    def stops(self) -> list[str]:
+        return [text for token in sorted(self.source.stop_tokens) if (text := self.source.tokenizer.decode([token]))]
+
+    def through_stop(self, text: str) -> str:
+        """`text` up to and with its first stop token. Empty if it has none."""
+        return text[: min((text.index(stop) + len(stop) for stop in self.stops if stop in text), default=0)]
+
+    @cached_property
+    def tool_form(self) -> ToolForm:
+        def merits(form: ToolForm) -> tuple[bool, bool, bool]:
+            call = self.probe(PROBE_CALL, form=form)
+            as_python = repr({"x": ANSWER}) in call
+            return ANSWER in call, not as_python, FOLLOWUP in self.probe(PROBE_CALL, PROBE_RESULT, form=form)
+
+        return max(TOOL_FORMS, key=merits)
+
+    @cached_property
+    def shows_results(self) -> bool:
+        return FOLLOWUP in self.probe(PROBE_CALL, PROBE_RESULT, form=self.tool_form)
+
+    @cached_property
+    def reasoning_field(self) -> str | None:
+        """Where the template looks for a turn's reasoning. DeepSeek's only ever remove it."""
+        for field in (*REASONING_FIELDS, THINKING_PART):
+            placed = _placed(field, THOUGHT, ANSWER)
+            text = self.probe(PROBE_ANSWER | placed) + self.probe(PROBE_CALL | placed, form=ToolForm())
+            if THOUGHT in text and repr(THOUGHT) not in text and json.dumps(THOUGHT) not in text:
+                return field
+        return None
+
+    @cached_property
+    def tags(self) -> Tags | None:
+        text = self._text(None)
+        return next((tags for tags in KNOWN_TAGS if any(tag in text for tag in tags.bare)), None)
+
+    @cached_property
+    def reasons(self) -> bool:
+        """Whether the template knows of reasoning. To one that does not, tags are ordinary text."""
+        return self.tags is not None or self.reasoning_field is not None
+
+    @cached_property
+    def thinking_off(self) -> bool:
+        """By an argument, or by the template's default. The prompt need not show it by closing the reasoning."""
+        prompt = self.probe(finished=False)
+        for name, values in THINKING_SWITCHES.items():
+            off, other = (self.probe(finished=False, form=None, **{name: value}) for value in values)
+            if prompt == off != other:
+                return True
+        return False
+
+    @cached_property
+    def _strips_inline(self) -> bool:
+        opening, closing = self.tags or ("", "")
+        inline = PROBE_ANSWER | {"content": opening + THOUGHT + closing + ANSWER}
+        text = self.probe(inline, PROBE_FOLLOWUP)
+        return ANSWER in text and THOUGHT not in text
+
+    def _with_reasoning(self, turn: dict[str, Any]) -> dict[str, Any]:
+        """The turn with its reasoning where the template looks for it, and only there."""
+        if not isinstance(turn.get("content"), str):
+            return turn
+        reasoning, content, inline = split_reasoning(turn)
+        if not (reasoning or inline) or not self.reasons:
+            return turn
+        if inline and self.tags and inline.bare == self.tags.bare:
+            left_to_template = self._strips_inline and not turn.get("reasoning_content")
+            if left_to_template or self.reasoning_field is None:
+                return turn
+        placed = _placed(self.reasoning_field, reasoning, content) if self.reasoning_field and reasoning else {}
+        return turn | {"content": content} | placed
+
+    def _text(self, tools: Messages | None) -> str:
+        return _with_fixed_date(self.source.tokenizer.get_chat_template(None, tools))
+
+    def _apply(self, messages: Messages, tools: Messages | None, finished: bool, **options: Any) -> str:
+        tools = tools or self.options.get("tools")
+        fixed = {"tools": tools, "chat_template": self._text(tools), "add_generation_prompt": not finished}
+        try:
+            arguments = self.options | options | fixed | {"tokenize": False}
+            return self.source.tokenizer.apply_chat_template(messages, **arguments)
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            # All but the first come from a field that the template cannot use.
+            raise TemplateRefusal(f"the target's chat template refuses it: {first_line(error)}") from error
+
+
+def template_of(source: Source, options: dict[str, Any] | None = None) -> ChatTemplate:
+    """`options` are one request's own arguments, which go before `target.template`."""
+    return _cached(source, json.dumps(source.template | (options or {})), str(source.tokenizer.chat_template))
+
+
+@lru_cache(maxsize=8)
+def _cached(source: Source, options: str, _text: str) -> ChatTemplate:
+    return ChatTemplate(source, json.loads(options))
+
+
+@lru_cache(maxsize=4)
+def _with_fixed_date(template: str) -> str:
+    return TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), template)
+
+
+def _placed(field: str, reasoning: str, content: str) -> dict[str, Any]:
+    if field == THINKING_PART:
+        return {"content": [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]}
+    return {field: reasoning}

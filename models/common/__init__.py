@@ -1,0 +1,1 @@
+"""Utilities that know nothing of models: files, hardware, ranks and progress."""

@@ -1,0 +1,116 @@
+"""The processes of a run, as torchrun, accelerate or Slurm started them, and what they tell each other."""
+
+import os
+import platform
+import re
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+from foredraft.models.common.files import sole_writer
+from foredraft.models.common.hardware import cores, make_current, running_on
+from foredraft.models.errors import ForedraftError
+
+T = TypeVar("T")
+
+DEVICE_TIMEOUT = timedelta(minutes=30)
+SIGHT_SECONDS = 90  # NFS may remember for a minute that a file was missing
+
+
+class Ranks:
+    """All ranks must call the same methods in the same order. One process alone is a run of one rank.
+
+    Ranks wait for each other on the host, not on their devices: that may take days, and ends at once if one dies.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        make_current(device)  # HCCL binds to the current device, which accelerate sets only after making the group
+        state = PartialState(cpu=device.type == "cpu", timeout=DEVICE_TIMEOUT)
+        self.device, self.launched = device, dist.is_initialized()
+        if not self.launched and int(os.environ.get("WORLD_SIZE", 1)) > 1:  # each process would do all the work
+            raise ForedraftError("WORLD_SIZE is set, and LOCAL_RANK is not: start the ranks with torchrun, or unset it")
+        self.index: int = state.process_index
+        self.count: int = state.num_processes
+        self.first = self.index == 0
+        self.local_index: int = state.local_process_index
+        self._hosts = _hosts() if self.count > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, on every rank."""
+        values: list[Any] = [value] * self.count
+        if self._hosts:
+            with naming_lost_ranks():
+                dist.all_gather_object(values, value, self._hosts)
+        return values
+
+    def agree(self, value: T) -> T:
+        """The first rank's value."""
+        return self.gather(value)[0]
+
+    def wait(self) -> None:
+        self.gather(None)
+
+    @contextmanager
+    def own_cores(self) -> Iterator[None]:
+        """Ranks on the CPU that may use the same cores divide them, and so do the processes that they start."""
+        allowed, threads = cores(), torch.get_num_threads()
+        mine = platform.node(), allowed
+        rivals = [rank for rank, theirs in enumerate(self.gather(mine)) if theirs == mine]
+        if len(rivals) == 1 or self.device.type != "cpu" or not hasattr(os, "sched_setaffinity"):
+            yield
+            return
+        share = allowed[rivals.index(self.index) % len(allowed) :: len(rivals)]
+        with running_on(share[:threads]):
+            os.sched_setaffinity(0, share)
+            yield
+
+    def holding(self, folder: Path) -> AbstractContextManager[None]:
+        """The first rank holds a folder for all."""
+        return sole_writer(folder) if self.first else nullcontext()
+
+    def see(self, path: Path) -> None:
+        """Wait for a file that one of the ranks writes."""
+        self.wait()
+        deadline = time.monotonic() + SIGHT_SECONDS
+        while not _listed(path) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if not all(sees := self.gather(_listed(path))):
+            raise ForedraftError(
+                f"rank {sees.index(False)} cannot see {path}: put out and data.folder on a disk that all nodes share"
+            )
+
+
+def disband() -> None:
+    """For the end of a command that went well: NCCL warns of a group that is left open."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@cache
+def _hosts() -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+def _listed(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return path in path.parent.iterdir()  # a listing makes NFS ask its server
+    return False
+
+
+@contextmanager
+def naming_lost_ranks() -> Iterator[None]:
+    """A rank that fails says why, and ends. This is what the others then say."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search(r"Connection (closed|reset) by peer|Broken pipe|remote process exited", str(error)):
+            raise
+        raise ForedraftError("another rank has stopped: see its error. The same command goes on from there") from error

@@ -1,0 +1,1 @@
+"""Models on disk: our checkpoints, other programs' drafters, and exports."""

@@ -1,0 +1,229 @@
+"""A drafter on disk. Ours is `config.json`, and `model.safetensors` with all that training changes."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from foredraft.models.common.files import atomic, write_json
+from foredraft.models.drafter import Drafter, Profile, TrainableDrafter, drafter_class, drafter_settings
+from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.layouts import LAYOUTS
+from foredraft.models.formats.layouts.layout import Found, Layout
+from foredraft.models.formats.lineage import describe_target, lineage, related, same_weights
+from foredraft.models.formats.weights import Weights
+from foredraft.models.language_model import LanguageModel, check_same_tokens
+from foredraft.models.source import Source
+from foredraft.models.targets.fused import load_fused
+
+FORMAT_VERSION = 1
+# For keys that came after a checkpoint was written: the values that it was trained with, where defaults differ.
+UNSTATED = {"mtp": {"blank_first": False}}
+
+
+def save_drafter(drafter: TrainableDrafter, folder: Path, recipe: dict[str, Any], figures: dict[str, Any]) -> None:
+    """What changes between two saves of a run is all in the weights' file, so one rename makes a save."""
+    config = {
+        "foredraft_format": FORMAT_VERSION,
+        "target": describe_target(drafter.source),
+        "drafter": asdict(drafter.settings),
+        "recipe": recipe,
+    }
+    notes = {"profile": drafter.profile and asdict(drafter.profile), "figures": figures}
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in drafter.stored().items()}
+    write_json(folder / "config.json", config)
+    with atomic(folder / "model.safetensors") as partial:
+        save_file(tensors, partial, {"foredraft": json.dumps(notes)})
+
+
+class OwnLayout(Layout):
+    def recognises(self, config: dict[str, Any]) -> bool:
+        return "foredraft_format" in config
+
+    def read(self, weights: Weights, target: Source) -> Found:
+        stated = weights.config["drafter"]
+        settings = drafter_settings(**UNSTATED.get(stated["kind"], {}) | stated)
+        return Found(settings, weights["vocabulary"].clone(), "foredraft", set(weights))
+
+    def tensors(self, drafter: TrainableDrafter, format: str) -> dict[str, Tensor]:
+        return drafter.stored()
+
+
+class Checkpoint:
+    """A stored drafter, in our format or another's, with its target: checked, but not yet loaded.
+
+    `key` is the setting that named it.
+    """
+
+    def __init__(self, name: str, target: str | None = None, key: str = "checkpoint") -> None:
+        self.weights = weights = Weights(name, key)
+        self.folder, self.label, self.config = weights.folder, weights.label, weights.config
+        if (layout := _layout(self.config)) is None:
+            raise ForedraftError(
+                f"{self.label} is in no known format: neither a Foredraft checkpoint, nor EAGLE-3 "
+                "(plain, SpecForge or speculators), nor a model with MTP weights, nor Medusa as vLLM takes it"
+            )
+        if (version := self.config.get("foredraft_format", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise ForedraftError(f"{self.label} has format version {version}: upgrade Foredraft to read it")
+        self.layout, own = layout, isinstance(layout, OwnLayout)
+        with self._understanding():
+            made = self.config if own else self.config.get("foredraft", {})  # our exports name their target
+            self.recipe: dict[str, Any] = made.get("recipe", {})
+            self.made_for: dict[str, Any] | None = made.get("target")
+            self.target = self._open_target(target)
+            self.found = layout.read(weights, self.target)
+            self.settings, self.kind = self.found.settings, drafter_class(self.found.settings.kind)
+            self._check_sizes()
+            self.taps = self.kind.choose_taps(self.settings, self.target.layers)
+            notes = weights.notes() if own else {}
+            self.profile = Profile.read(notes["profile"]) if notes.get("profile") else None
+            self.figures: dict[str, Any] = notes.get("figures", {})
+            self._blank()
+
+    @cached_property
+    def digest(self) -> str:
+        return self.weights.digest(self.found.names)
+
+    @property
+    def target_changed(self) -> bool:
+        """Whether the user has named other weights than those that the drafter was made for."""
+        return self.made_for is not None and not same_weights(self.target, self.made_for)
+
+    def remember_target(self) -> None:
+        """Write down where the target is now, if it has moved."""
+        if self.made_for and self.made_for["name"] != self.target.name and not self.target_changed:
+            moved = self.made_for | {"name": self.target.name}
+            write_json(self.folder / "config.json", self.config | {"target": moved})
+
+    def read(self, dtype: torch.dtype | None = torch.float32) -> TrainableDrafter:
+        """The drafter on the CPU. With a `dtype` of None, matrices and vectors each keep the type that they have."""
+        drafter = self._blank()
+        vectors, matrices = (dtype or self._stored_type(matrices) for matrices in (False, True))
+        for name, tensor in drafter.named_parameters():
+            if name not in drafter.borrowed:  # zeros, if the layout has no place for it
+                tensor.data = torch.zeros(tensor.shape, dtype=matrices if tensor.ndim > 1 else vectors)
+        with torch.no_grad():
+            self.layout.fill(drafter, self.found, self.weights)
+        drafter.profile = self.profile
+        return drafter
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> Drafter:
+        return self.read(dtype).to(device, dtype).requires_grad_(False).eval()
+
+    def _stored_type(self, matrices: bool) -> torch.dtype:
+        tensors = (self.weights[name] for name in self.found.names)
+        types = {each.dtype for each in tensors if each.is_floating_point() and (each.ndim > 1) == matrices}
+        return types.pop() if len(types) == 1 else torch.float32
+
+    def _open_target(self, name: str | None) -> Source:
+        if (made_for := self.made_for) is None:
+            if name is None and (name := self.layout.named_target(self.weights)) is None:
+                raise ForedraftError(f"{self.label} does not name its target: set target.name")
+            return Source(name)
+        if name is None:
+            target = self._own_target(made_for)
+        elif not related(target := Source(name), made_for):
+            raise ForedraftError(
+                f"{self.label} was made for another target: {made_for['name']}. "
+                f"target.name={name} is neither that model nor a fine-tune of it"
+            )
+        target.template = dict(made_for["template"])
+        return target
+
+    def _own_target(self, made_for: dict[str, Any]) -> Source:
+        name = made_for["name"]
+        if Path(name).is_absolute() and not Path(name).exists():
+            raise ForedraftError(f"the target of {self.label} is no longer at {name}: set target.name to its new place")
+        target = Source(name)
+        if not same_weights(target, made_for):
+            raise ForedraftError(
+                f"{self.label} was made for another target: the weights in {name} have changed since. "
+                f"To use it with today's, set target.name={name}"
+            )
+        return target
+
+    def _check_sizes(self) -> None:
+        """Those that the drafter cannot even be built with."""
+        kept, taps, target = self.found.vocabulary, self.settings.taps, self.target
+        if not (kept.ndim == 1 and kept[0] >= 0 and kept[-1] < target.sizes.vocabulary and kept.diff().min() > 0):
+            raise ForedraftError(f"{self.label} has a draft vocabulary that is not the target's ids in ascending order")
+        if taps and taps[-1] > target.layers:
+            raise ForedraftError(
+                f"{self.label} was made for another target: its taps are {taps}, "
+                f"and target.name={target.name} has {target.layers} layers"
+            )
+        if self.settings.layers > len(self.weights):
+            raise ForedraftError(f"{self.label} has too few tensors for {self.settings.layers} layers")
+
+    def _blank(self) -> TrainableDrafter:
+        """A drafter whose tensors are those of the files, in name and shape. Left unfilled, they take no memory."""
+        with no_init_weights():
+            drafter = self.kind(self.settings, self.target, self.found.vocabulary)
+        found = {name: self.weights[name] for name in self.found.names}
+        check_tensors(found, self.layout.expected(drafter, self.found), self.label)
+        return drafter
+
+    @contextmanager
+    def _understanding(self) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, LookupError, RuntimeError, StrictDataclassError, TypeError, ValueError) as error:
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            raise ForedraftError(f"{self.label} has a config.json that cannot be used ({cause})") from error
+
+
+def _layout(config: dict[str, Any]) -> Layout | None:
+    return next((layout for layout in (OwnLayout(), *LAYOUTS.values()) if layout.recognises(config)), None)
+
+
+class LanguageModelCheckpoint:
+    """A plain language model, named where a checkpoint is expected."""
+
+    taps: tuple[int, ...] = ()
+    profile: Profile | None = None
+
+    def __init__(self, name: str, target: str) -> None:
+        self.source, self.target = Source(name, "checkpoint"), Source(target)
+        check_same_tokens(self.source, self.target)
+
+    @property
+    def digest(self) -> str:
+        return self.source.digest
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> Drafter:
+        return LanguageModel(load_fused(self.source, dtype, device), self.target)
+
+
+def open_checkpoint(name: str, target: str | None = None) -> Checkpoint | LanguageModelCheckpoint:
+    weights = Weights(name)
+    config = weights.config
+    if (layout := _layout(config)) is None:
+        language_model = "model_type" in config and "eagle" not in str(config.get("architectures")).lower()
+    else:  # a whole model drafts with its MTP weights for itself and its fine-tunes, and for others as it is
+        whole = layout is LAYOUTS["mtp"] and "model.norm.weight" in weights
+        language_model = whole and not related(Source(target or name), lineage(Source(name, "checkpoint")))
+    if not language_model:
+        return Checkpoint(name, target)
+    if target is None:
+        raise ForedraftError(f"checkpoint={name} is a language model: to draft with it, set target.name")
+    return LanguageModelCheckpoint(name, target)
+
+
+def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], label: str) -> None:
+    for name in sorted(found.keys() | expected.keys()):
+        if name not in found:
+            raise ForedraftError(f"{label} lacks the tensor {name}")
+        if name not in expected:
+            raise ForedraftError(f"{label} has the unknown tensor {name}")
+        if found[name].shape != expected[name].shape:
+            shape, wanted = list(found[name].shape), list(expected[name].shape)
+            raise ForedraftError(f"{label} has {name} of shape {shape}, not {wanted}")

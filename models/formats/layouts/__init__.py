@@ -1,0 +1,8 @@
+"""How drafters lie in other programs' files. One layout for each kind of drafter serves import and export alike."""
+
+from foredraft.models.formats.layouts.eagle3 import Eagle3Layout
+from foredraft.models.formats.layouts.layout import Layout
+from foredraft.models.formats.layouts.medusa import MedusaLayout
+from foredraft.models.formats.layouts.mtp import MtpLayout
+
+LAYOUTS: dict[str, Layout] = {"eagle3": Eagle3Layout(), "mtp": MtpLayout(), "medusa": MedusaLayout()}

@@ -1,0 +1,81 @@
+"""The runtimes that serve an export: which drafters each computes as we do."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from foredraft.models.drafter import drafter_settings
+from foredraft.models.errors import ForedraftError, require, require_choice
+from foredraft.models.formats.layouts import LAYOUTS
+from foredraft.models.formats.layouts.layout import Layout
+from foredraft.models.formats.layouts.mtp import CONVENTIONS, conventions_in
+from foredraft.models.settings import DrafterSettings
+from foredraft.models.source import Source
+
+log = logging.getLogger(__name__)
+
+FORMATS = ("vllm", "vllm-ascend", "sglang", "speculators", "ssd", "llama.cpp")
+DEFAULT_FORMAT = "vllm"
+DEEPEST = {"vllm-ascend": 15}  # its attention verifies 16 tokens at most
+NOT_IN_SGLANG = {"MixtralForCausalLM", "MinistralForCausalLM"}  # it cannot lend a drafter their embedding and head
+
+
+def check_exportable(settings: DrafterSettings, target: Source, format: str) -> Layout:
+    """Refuse what the runtime cannot run as we do. It needs no weights, so `run` can ask before it trains."""
+    if unmet := _unmet(settings, target, format):
+        raise _refusal(settings, format, unmet)
+    return LAYOUTS[settings.kind]
+
+
+def design(settings: DrafterSettings, target: Source, format: str | None) -> DrafterSettings:
+    """The settings of a new drafter. Defaults give way to what `format` needs, and other values are refused."""
+    settings, defaults = drafter_settings(**asdict(settings)), drafter_settings(settings.kind)
+    if (hidden := getattr(settings, "hidden", None)) is not None:
+        require(False, "drafter.hidden", hidden, "null: a new drafter starts from the target's embedding and head")
+    if format is None:  # nothing is refused, but MTP reads the state that the default runtime will give it
+        unset = settings.kind == "mtp" and settings.taps is None
+        return replace(settings, taps=conventions_in(DEFAULT_FORMAT, target)["taps"]) if unset else settings
+    unmet = _unmet(settings, target, format)
+    if chosen := {key: value for key, value in unmet.items() if getattr(settings, key) != getattr(defaults, key)}:
+        raise _refusal(settings, format, chosen)
+    if unmet:
+        log.info("For format=%s: %s", format, overrides(unmet))
+    return replace(settings, **unmet)
+
+
+def adapt(settings: DrafterSettings, target: Source, format: str) -> DrafterSettings:
+    """The settings of a drafter that is trained on. MTP's weights do not say how they are run, so `format` may."""
+    if settings.kind == "mtp":
+        unmet = _unmet(settings, target, format)
+        if run := {key: unmet[key] for key in CONVENTIONS if key in unmet}:
+            log.info("For format=%s: %s", format, overrides(run))
+            settings = replace(settings, **run)
+    check_exportable(settings, target, format)
+    return settings
+
+
+def _unmet(settings: DrafterSettings, target: Source, format: str) -> dict[str, Any]:
+    require_choice("format", format, *FORMATS)
+    settings = drafter_settings(**asdict(settings))
+    formats = LAYOUTS[settings.kind].formats if settings.kind in LAYOUTS else ()
+    if format not in formats:
+        others = f"it goes to format={' or '.join(formats)}" if formats else "it has no export"
+        raise ForedraftError(f"format={format} cannot run drafter={settings.kind}: {others}")
+    if format == "sglang" and (unfit := NOT_IN_SGLANG.intersection(target.config.architectures or ())):
+        raise ForedraftError(f"format=sglang runs no drafter beside {min(unfit)}: set format=vllm")
+    needs = LAYOUTS[settings.kind].needs(settings, target, format)
+    return {key: value for key, value in needs if getattr(settings, key) != value}
+
+
+def _refusal(settings: DrafterSettings, format: str, unmet: dict[str, Any]) -> ForedraftError:
+    return ForedraftError(
+        f"format={format} would not compute what a drafter with "
+        f"{overrides({key: getattr(settings, key) for key in unmet})} does: train one with {overrides(unmet)}"
+    )
+
+
+def overrides(values: Mapping[Any, Any]) -> str:
+    spelled = {key: json.dumps(value, separators=(",", ":")).replace('"', "") for key, value in values.items()}
+    return " ".join(f"drafter.{key}={value}" for key, value in spelled.items())

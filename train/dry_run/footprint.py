@@ -1,0 +1,213 @@
+"""The memory and disk that each stage takes, in bytes, worked out from shapes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from foredraft.data.answers.local import SLOTS_A_ROW
+from foredraft.data.settings import DataSettings
+from foredraft.data.states import STORED_DTYPE
+from foredraft.inference.replay import BATCH_SIZE
+from foredraft.inference.settings import DecodeSettings
+from foredraft.models.common.hardware import DTYPES
+from foredraft.models.drafter import TrainableDrafter, drafter_class
+from foredraft.models.layers import Sizes
+from foredraft.models.settings import DrafterSettings, TargetSettings
+from foredraft.models.targets.blocks import empty_blocks, size_in_bytes
+from foredraft.models.targets.fused import weight_bytes
+from foredraft.models.targets.sharding import MOST_OF_ONE, split
+from foredraft.train.dry_run.assumptions import Machines, Texts, Weightless
+from foredraft.train.features import BATCH_BYTES
+from foredraft.train.objective.chain_attention import KEPT_PASSES
+from foredraft.train.objective.loss import CHUNK_LOGITS, LARGE_CHUNK_LOGITS
+from foredraft.train.objective.unroll import THINNED_DEPTH
+from foredraft.train.optim.optimizers import make_optimizers
+from foredraft.train.settings import ObjectiveSettings, TrainSettings
+
+LOG_BYTES_A_STEP = 250
+# Measured: what malloc holds on to, and oneDNN's kernels for all shapes. They stay until the process ends.
+CPU_SLACK = {"data": 0.65e9, "train": 1.1e9}
+HEAP_GAPS = 1.14  # measured: states that are kept lie among a pass's short-lived tensors, which leave gaps
+RARE_LABELS = 0.1  # the share of labels that are not among the frequent tokens
+
+
+class Part(NamedTuple):
+    name: str
+    first: float = 0  # on a rank's first device
+    others: float = 0  # on each of its further devices, if the target is spread
+    host: float = 0  # for all ranks of a machine
+
+
+def pass_bytes(
+    drafter: TrainableDrafter, objective: ObjectiveSettings, size: int, tokens: float, anchors: float, cpu: bool
+) -> float:
+    """The peak of one pass if no chain dies, beside weights and gradients. `size` is the dtype's, and K must be set."""
+    sizes, hidden, k = drafter.stack.sizes, drafter.source.sizes.hidden, objective.k or 0
+    depths = {"sync": objective.steps, "ssd": 2 * k + 1, "reach": k}[objective.name]
+    stride = 1 if objective.name == "sync" else objective.stride
+    passes = min(depths, THINNED_DEPTH) + max(depths - THINNED_DEPTH, 0) / stride
+    # What a row keeps for the backward pass. States and the inputs of norms are in float32.
+    block = 8 * sizes.hidden + size * (3 * sizes.hidden + 3 * sizes.mlp + 4 * sizes.heads * sizes.head_dim)
+    state = (4 + size) * sizes.hidden  # all that it keeps if the backward pass runs it again
+    chain = passes * state + min(passes, KEPT_PASSES) * (len(drafter.stack.blocks) * block + state)
+    taps = len(drafter.taps) * hidden
+    read = size * (2 * taps + hidden) + 4 * (taps + 2 * drafter.state_width())
+    columns = min(len(drafter.vocabulary), (objective.vocabulary or math.inf) + anchors * RARE_LABELS)
+    chunk = min(CHUNK_LOGITS["cpu"] if cpu else LARGE_CHUNK_LOGITS, anchors * columns)
+    # The teacher's probabilities and the head are in the dtype. A chunk's softmax and the head's gradient are not.
+    loss = size * (anchors * columns + columns * hidden) + 4 * (3 * chunk + columns * hidden)
+    casts = size * sum(each.numel() for each in drafter.parameters() if each.requires_grad)
+    return anchors * chain + tokens * read + loss + casts
+
+
+def _cache_bytes(sizes: Sizes, layers: float, tokens: float, size: int) -> float:
+    return layers * tokens * 2 * sizes.kv_heads * sizes.head_dim * size
+
+
+@dataclass
+class Footprint:
+    source: Weightless
+    target: TargetSettings
+    architecture: DrafterSettings
+    settings: TrainSettings
+    machines: Machines
+    texts: Texts
+    states_room: float = 0  # on disk, for the states that the data stage keeps
+
+    def __post_init__(self) -> None:
+        source, self.size = self.source, DTYPES[self.settings.dtype].itemsize
+        columns = min(self.architecture.vocabulary or source.sizes.vocabulary, source.sizes.vocabulary)
+        with torch.device("meta"):
+            self.drafter = drafter_class(self.architecture.kind)(self.architecture, source, torch.arange(columns))
+        self.drafter.head.weight.requires_grad &= self.settings.head
+        self.learning = 4 * sum(each.numel() for each in self.drafter.parameters() if each.requires_grad)
+        self.stored = sum(tensor.nbytes for tensor in self.drafter.stored().values())
+        # Muon keeps one moment of a matrix, and AdamW two.
+        _, *muon = make_optimizers(self.drafter, self.settings)
+        self.moments = 2 * self.learning - sum(p.nbytes for each in muon for p in each.param_groups[0]["params"])
+        self.joint = weight_bytes(source, torch.float32) if self.settings.joint else 0
+        self.ranks = self.machines.number * self.machines.ranks
+        self.libraries = Part("Python and libraries", host=self.machines.ranks * psutil.Process().memory_info().rss)
+        tapped = len({*self.drafter.taps, source.layers + 1})
+        values = self.texts.number * self.texts.length * tapped * source.sizes.hidden
+        self.stored_states = min(values * STORED_DTYPE.itemsize, self.states_room)
+        self.states = (values - self.stored_states / STORED_DTYPE.itemsize) * self.size  # those that training computes
+
+    def data(self, data: DataSettings) -> Iterator[Part]:
+        yield self.libraries
+        if data.local:
+            yield Part("Allocator and kernels", 0 if self.machines.devices else CPU_SLACK["data"])
+            length = self.texts.prompt + data.max_new_tokens
+            rows = max(1, min(data.batch_size, self.texts.number, data.batch_size * SLOTS_A_ROW // length))
+            shard = min(1, data.batch_size / self.texts.number) * self.stored_states
+            yield Part("Target's states, one shard", host=self.machines.ranks * 2 * shard)
+            yield from self._target(data.dtype, rows * length, rows)
+
+    def train(self, objective: ObjectiveSettings, after_data: bool) -> Iterator[Part]:
+        """`after_data` says whether the same process first has the target write the answers."""
+        settings, texts, sizes, size = self.settings, self.texts, self.source.sizes, self.size
+        cpu, tokens = not self.machines.devices, max(settings.batch_tokens, texts.length)
+        yield self.libraries
+        yield Part("Allocator and kernels", (CPU_SLACK["train"] + CPU_SLACK["data"] * after_data) * cpu)
+        if settings.joint:
+            objective = replace(objective, vocabulary=None)
+            layer = 4 * sizes.hidden * self.source.layers + 8 * size * sizes.mlp
+            yield Part("Target's activations", tokens * layer + 2 * size * sizes.vocabulary * sizes.hidden)
+            yield Part("Target while it loads", host=0 if cpu else self.machines.ranks * self.joint)
+        else:
+            together = min(tokens, BATCH_BYTES / _cache_bytes(sizes, self.source.layers, 1, size))
+            yield from self._target(settings.dtype, texts.length if cpu else max(texts.length, together), 0)
+            again = settings.epochs > 1 if settings.steps is None else settings.steps > self._steps_an_epoch()
+            kept = min(settings.memory_gb * 1e9, self.states) * again * (HEAP_GAPS if cpu else 1)
+            yield Part("Target's states, kept", host=self.machines.ranks * kept)
+        yield Part("Drafter's frozen tensors", self.stored - self.learning + self._borrowed(size))
+        yield from self._learning()
+        anchors = tokens * texts.answer / texts.length
+        yield Part("One pass", pass_bytes(self.drafter, objective, size, tokens, anchors, cpu))
+        held_out = min(settings.validation_prompts, texts.number / 10)
+        cache = _cache_bytes(self.drafter.stack.sizes, len(self.drafter.stack.blocks), BATCH_SIZE * texts.length, size)
+        yield Part("Validation", cache, host=held_out * texts.length * len(self.drafter.taps) * sizes.hidden * size)
+        yield Part("Saving", host=0 if cpu and settings.strategy == "ddp" else self._state())
+
+    def evaluate(self, decode: DecodeSettings, batch: int) -> Iterator[Part]:
+        size, tokens = DTYPES[decode.dtype].itemsize, batch * (self.texts.prompt + decode.max_new_tokens)
+        yield self.libraries._replace(host=2 * self.libraries.host)  # ssd's speculator is a process
+        rows = batch * (decode.size + 1 if decode.k != "auto" else 8)
+        yield from self._target(decode.dtype, tokens, rows, speculator=decode.service is None)
+        yield Part("Drafter, for sd and for ssd", 2 * (self.stored * size / 4 + self._borrowed(size, teacher=False)))
+        yield Part("Drafter while it loads", host=self.machines.ranks * 2 * self.stored)
+
+    def disk(self, stages: list[str]) -> Iterator[tuple[str, float]]:
+        if not Path(self.source.name).is_dir():
+            yield "Target, in the hub's cache", weight_bytes(self.source, self.source.stored_dtype)
+        yield "Answers", self.texts.number * (4 * self.texts.length + 32)
+        if self.stored_states:
+            yield "Target's states, for training", self.stored_states
+        if "train" in stages:
+            steps = self.settings.steps or self.settings.epochs * self._steps_an_epoch()
+            yield "Training state, twice during a save, and log", 2 * self._state() + steps * LOG_BYTES_A_STEP
+            yield "Drafter", self.stored
+            if self.joint:
+                yield "New target", self.joint
+            elif self.settings.cache:
+                yield "train.cache", self.states
+        if "evaluate" in stages:
+            yield "Export", self.stored
+
+    def _target(self, dtype: str, cached_tokens: float, logit_rows: float, speculator: bool = False) -> Iterator[Part]:
+        source, machines, size = self.source, self.machines, DTYPES[dtype].itemsize
+        blocks, whole = empty_blocks(source, DTYPES[dtype]), weight_bytes(source, DTYPES[dtype])
+        devices = machines.devices // machines.ranks if whole > MOST_OF_ONE * machines.device_bytes else 1
+        if speculator and whole <= MOST_OF_ONE * (devices - 1) * machines.device_bytes:
+            devices -= 1  # as `choose_devices` leaves it one
+        layers = [size_in_bytes(block) for block in blocks]
+        names = (self.target.devices or [])[:: machines.ranks] or [f":{index}" for index in range(max(devices, 1))]
+        shards = split(layers, [torch.device("meta", index) for index in range(len(names))])
+        places = [names[shard.device.index] for shard in shards for _ in range(shard.layers)]
+        weights, sizes = self._placed("Target's weights", places, layers), blocks[0].sizes
+        yield weights._replace(first=weights.first + whole - sum(layers))
+        yield self._placed("Target's cache", places, [_cache_bytes(sizes, 1, cached_tokens, size)] * len(layers))
+        work = min(cached_tokens, 2048) * 4 * (sizes.mlp + 2 * sizes.hidden) * size
+        yield Part("Target's activations", work + logit_rows * sizes.vocabulary * 16, work * bool(weights.others))
+
+    def _placed(self, name: str, places: list[str], layers: Sequence[float]) -> Part:
+        """Each layer's bytes, on the device that `places` names for it. The first rank's own is number 0."""
+        held: Counter[str] = Counter()
+        for place, size in zip(places, layers, strict=True):
+            held[place if place == "cpu" else place.partition(":")[2] or "0"] += int(size)
+        first, host = held.pop("0", 0), held.pop("cpu", 0)
+        return Part(name, first, max(held.values(), default=0), self.machines.ranks * host)
+
+    def _learning(self) -> Iterator[Part]:
+        strategy, ranks = self.settings.strategy if self.ranks > 1 else None, self.ranks
+        weights, moments = self.learning + self.joint, self.moments + 2 * self.joint
+        gathered = self.learning + self.joint / self.source.layers * 2
+        shares = {
+            None: (weights, weights, moments),
+            "ddp": (weights, 2 * weights, moments),  # with its buckets
+            "zero1": (weights, weights + weights / ranks, (moments + weights) / ranks),
+            "zero2": (weights, gathered + weights / ranks, (moments + weights) / ranks),
+            "fsdp": (gathered + weights / ranks, gathered + weights / ranks, moments / ranks),
+        }
+        return map(Part, ("Weights that learn", "Gradients", "Optimiser"), shares[strategy])
+
+    def _borrowed(self, size: int, teacher: bool = True) -> float:
+        """On a CPU, the target's embedding stays in its file."""
+        drafter = self.drafter
+        heads = teacher + ("head.weight" in drafter.borrowed)
+        return size * (
+            heads * drafter.head.weight.numel() + bool(self.machines.devices) * drafter.embedding.weight.numel()
+        )
+
+    def _state(self) -> float:
+        return self.stored + self.moments + 3 * self.joint
+
+    def _steps_an_epoch(self) -> int:
+        samples = max(1, self.settings.batch_tokens // self.texts.length) * self.settings.accumulation * self.ranks
+        return math.ceil(self.texts.number / samples)

@@ -1,0 +1,1 @@
+"""Optimisers, and how ranks share them."""
