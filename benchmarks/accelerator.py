@@ -97,7 +97,7 @@ def main() -> None:
     start, ar = perf_counter(), DecodeSettings("ar", 5, copy=False)
     with Engine(str(arguments.folder / "drafter"), ar) as engine:
         report("setup_seconds", perf_counter() - start)
-        target = engine.verifier.target
+        target = engine.verifier.target.model
         read = sum(weight.nbytes for part in (target.stack, target.head) for weight in part.parameters())
         report("weight_bytes_per_token", read)
         for length in 64, 2000, 4000, 8000:

@@ -36,7 +36,7 @@ def main(checkpoint: str, target: str | None = None) -> None:
     with Engine(checkpoint, DecodeSettings("ssd", 5), TargetSettings(name=target)) as engine:
         engine.generate(["Explain why the sky is blue."])
         used = {"verifier": resident(me), "speculator": resident(me.children()[0])}
-        needed = {"verifier": weight_bytes(engine.verifier.target) + engine.verifier.cache.kv.nbytes}
+        needed = {"verifier": weight_bytes(engine.verifier.target.model) + engine.verifier.target.cache.kv.nbytes}
         needed["speculator"] = weight_bytes(engine.inline.drafter)
         for side, figures in used.items():
             above = ", ".join(f"{kind} {(value - baseline[kind]) / 1e6:.0f} MB" for kind, value in figures.items())

@@ -107,7 +107,7 @@ class Engine:
             taken = self.placement.speculator if may_overlap else None
             dtype, home = self.settings.dtype, self.placement.verifier
             self.verifier = load_verifier(self.source, dtype, home, self.target.compile, self.target.devices, taken)
-            self.placement = replace(self.placement, shards=tuple(device for device, _ in self.verifier.cache.shards))
+            self.placement = replace(self.placement, shards=self.verifier.target.devices)
             if self._remote:
                 self._remote.connect(self.profile)
         except BaseException:
@@ -195,7 +195,7 @@ class Engine:
         settings, fast_from = plan.settings, plan.fast_from
         speculator = self._speculator(settings)
         rows, slots = cache_shape(requests, settings, speculator is not None)
-        self.verifier.cache.reserve(rows, slots)
+        self.verifier.target.reserve(rows, slots)
         if speculator:
             speculator.begin(settings, rows, slots, fast_from)
         short = [

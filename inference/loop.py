@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from foredraft.inference.messages import NO_DRAFT, Answer, Draft, Request, Round, Span, Verdict, node_paths
+from foredraft.inference.messages import NO_DRAFT, Answer, Draft, Request, Round, Span, Verdict, node_depths
 from foredraft.inference.settings import DecodeSettings
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def decode(
                 for answer, draft, verdict in zip(active, drafts, verdicts, strict=True):
                     given = _extend(answer, verdict.tokens)
                     if draft is not NO_DRAFT:
-                        longest = max(map(len, node_paths(draft)))
+                        longest = max(node_depths(draft))
                         answer.rounds.append(Round(draft.tokens, given - 1, draft.depth, draft.hit, longest))
                 if speculator:
                     if trace is not None and drafts[0].tokens:

@@ -66,6 +66,14 @@ def padded(drafts: list[Draft]) -> list[Draft]:
     ]
 
 
+def node_depths(draft: Draft) -> list[int]:
+    """For each node, how many positions it stands after node 0."""
+    depths = [0]
+    for parent in draft.parents:
+        depths.append(depths[parent] + 1)
+    return depths
+
+
 def node_paths(draft: Draft) -> list[list[int]]:
     """For each node, the tokens that lead to it."""
     paths: list[list[int]] = [[]]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foredraft.inference.loop import decode, finished
-from foredraft.inference.messages import Answer, Draft, Request, Verdict
+from foredraft.inference.messages import Answer, Draft, Request, Verdict, node_depths
 from foredraft.inference.sampling import accept
 from foredraft.inference.settings import MOST_BRANCH_TOKENS, DecodeSettings
 from foredraft.inference.speculator.branch_cache import BranchCache
@@ -81,11 +81,9 @@ class RecordedVerifier:
     def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]:
         verdicts = []
         for answer, draft in zip(active, drafts, strict=True):
-            recording, depths = self.recordings[answer.index], [0]
-            for parent in draft.parents:
-                depths.append(depths[parent] + 1)
+            recording = self.recordings[answer.index]
             rest = recording.answer[len(answer.tokens) :]
-            chosen = [rest[depth] if depth < len(rest) else -1 for depth in depths]
+            chosen = [rest[depth] if depth < len(rest) else -1 for depth in node_depths(draft)]
             path = accept(draft, chosen)
             taps = self.taps[answer.index][answer.length - 1 :][: len(path)]
             verdicts.append(Verdict(answer.index, recording.seed, path[-1], [chosen[node] for node in path], taps))

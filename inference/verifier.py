@@ -1,111 +1,133 @@
-"""The target's side of a round: read prompts, and judge drafts in one pass."""
+"""The target's side of a round: read prompts, and verify drafts in one pass."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 
 import torch
 from torch import Tensor
 
-from foredraft.inference.messages import NO_DRAFT, NO_PENALTIES, Answer, Draft, Request, Verdict, padded, tree_masks
+from foredraft.inference.messages import (
+    NO_DRAFT,
+    NO_PENALTIES,
+    Answer,
+    Draft,
+    Request,
+    Verdict,
+    node_depths,
+    padded,
+    tree_masks,
+)
 from foredraft.inference.penalties import penalize
-from foredraft.inference.runtime.kv_cache import KVCache, require_memory
+from foredraft.inference.runtime.kv_cache import require_memory
 from foredraft.inference.runtime.memory import logit_bytes
 from foredraft.inference.sampling import accept, argmax, choose
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.target import Target
 from foredraft.models.common.hardware import to_device
-from foredraft.models.layers import Context
-from foredraft.models.targets.fused import FusedModel
 
 PADDED_PROMPT_TOKENS = 1024  # prompts that join together are read together, up to this many tokens
 
 
 class Verifier:
-    def __init__(self, target: FusedModel) -> None:
-        self.target = target
-        self.cache = KVCache(target.stack)
-        self.device = self.cache.device
+    def __init__(self, target: Target) -> None:
+        self.target, self.device = target, target.device
+        self.settings = DecodeSettings()
+        self.taps: tuple[int, ...] = ()
+        self.vocabulary: Tensor | None = None
         self.penalized = False
-        self.configure(DecodeSettings())
+        # What all prompts of a batch start with, a system prompt as a rule, is read only once.
+        self.prefix_length = 0
+        self.prefix_taps: Tensor | None = None
 
     def configure(self, settings: DecodeSettings, taps: tuple[int, ...] = (), vocabulary: Tensor | None = None) -> None:
         """`taps` and `vocabulary` are the drafter's, if there is one."""
         self.settings, self.taps = settings, taps
         self.vocabulary = None if vocabulary is None else vocabulary.to(self.device)
-        self._read, self.judge = _Pass(self.target, taps, head=False), _Pass(self.target, taps, head=True)
 
     def begin(self, requests: Sequence[Request], rows: int, slots: int) -> None:
-        self.cache.reserve(rows, slots)
+        self.target.reserve(rows, slots)
         self.require_pass(rows, 1 if self.settings.mode == "ar" else self.settings.size + 1)
         self.penalized = any(request.penalties != NO_PENALTIES for request in requests)
-        # What all prompts start with, a system prompt as a rule, is read once for all the rows of a batch.
-        columns = zip(*(request.prompt[:-1] for request in requests), strict=False) if rows > 1 else ()
-        shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
-        self.shared, self.shared_taps = len(shared), None
-        if shared:
-            _, taps = self.cache.fill(self._read, 0, 0, to_device([shared], self.device))
-            self.shared_taps = taps[0]
-            for kv in self.cache.parts:
-                kv[:, 1:rows, :, :, : self.shared] = kv[:, :1, :, :, : self.shared]
+        prefix = _common_prefix(requests) if rows > 1 else []
+        self.prefix_length, self.prefix_taps = len(prefix), None
+        if prefix:
+            _, taps = self.target.prefill(to_device([prefix], self.device), self.taps, first_row=0, start=0)
+            self.prefix_taps = taps[0]
+            self.target.share_prefix(len(prefix), rows)
 
     def require_pass(self, requests: int, rows: int) -> None:
         """Refuse a pass whose logits cannot fit."""
-        needed = logit_bytes(requests * rows, self.cache.sizes.vocabulary, sampled=self.settings.temperature > 0)
+        needed = logit_bytes(requests * rows, self.target.sizes.vocabulary, sampled=self.settings.temperature > 0)
         require_memory(needed, self.device, f"verifying {rows} tokens for each of {requests} requests")
 
     def join(self, active: list[Answer], joining: list[Answer]) -> list[Verdict]:
-        self.cache.arrange([answer.index for answer in active + joining])
+        """Prefill the joining requests. Each verdict has the prompt and the answer's first token."""
+        self.target.arrange([answer.index for answer in active + joining])
         verdicts: list[Verdict] = []
         for group in self._groups(joining):
-            prompts = [answer.request.prompt[self.shared :] for answer in group]
-            tokens = to_device([p + [0] * (max(map(len, prompts)) - len(p)) for p in prompts], self.device)
-            states, taps = self.cache.fill(self._read, len(active) + len(verdicts), self.shared, tokens)
-            last = states[list(range(len(group))), [len(prompt) - 1 for prompt in prompts]]
-            drafts = [NO_DRAFT] * len(group)
-            chosen = self._choose(self.target.head(last[:, None]), group, drafts, tree_masks(drafts, self.device))
-            for answer, prompt, own, (token,) in zip(group, prompts, taps, chosen, strict=True):
-                own = own[: len(prompt)]
-                own = own if self.shared_taps is None else torch.cat([self.shared_taps, own])
-                verdicts.append(Verdict(answer.index, answer.request.seed, 0, [*answer.request.prompt, token], own))
+            verdicts += self._prefill(group, first_row=len(active) + len(verdicts))
         return verdicts
 
     def _groups(self, joining: list[Answer]) -> Iterator[list[Answer]]:
         group: list[Answer] = []
         for answer in joining:
-            longest = max(member.length for member in [*group, answer]) - self.shared
+            longest = max(member.length for member in [*group, answer]) - self.prefix_length
             if group and longest * (len(group) + 1) > PADDED_PROMPT_TOKENS:
                 yield group
                 group = []
             group.append(answer)
         yield group
 
+    def _prefill(self, group: list[Answer], first_row: int) -> Iterator[Verdict]:
+        prompts = [answer.request.prompt[self.prefix_length :] for answer in group]
+        states, taps = self.target.prefill(self._pad(prompts), self.taps, first_row, self.prefix_length)
+        last_states = states[list(range(len(group))), [len(prompt) - 1 for prompt in prompts]]
+        drafts = [NO_DRAFT] * len(group)
+        logits = self.target.logits(last_states[:, None])
+        chosen = self._choose(logits, group, drafts, *self._place(group, drafts))
+        for row, (answer, (token,)) in enumerate(zip(group, chosen, strict=True)):
+            prompt_taps = taps[row, : len(prompts[row])]
+            if self.prefix_taps is not None:
+                prompt_taps = torch.cat([self.prefix_taps, prompt_taps])
+            yield Verdict(answer.index, answer.request.seed, 0, [*answer.request.prompt, token], prompt_taps)
+
     def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]:
-        self.cache.arrange([answer.index for answer in active])
-        level = padded(drafts)
-        rows = [[answer.tokens[-1], *draft.tokens] for answer, draft in zip(active, level, strict=True)]
-        tree_mask = tree_masks(level, self.device)
-        view = self.cache.view([answer.length - 1 for answer in active])
-        logits, taps = view.run(self.judge, tree_mask, to_device(rows, self.device))
+        """Node 0 of each draft is the answer's last token, which the target has not read yet."""
+        self.target.arrange([answer.index for answer in active])
+        lengths = [answer.length - 1 for answer in active]
+        padded_drafts = padded(drafts)
+        nodes = [[answer.tokens[-1], *draft.tokens] for answer, draft in zip(active, padded_drafts, strict=True)]
+        positions, tree_mask = self._place(active, padded_drafts)
+        logits, taps = self.target.score(to_device(nodes, self.device), positions, tree_mask, lengths, self.taps)
+
         verdicts = []
-        for row, chosen in enumerate(self._choose(logits, active, level, tree_mask)):
+        for row, chosen in enumerate(self._choose(logits, active, padded_drafts, positions, tree_mask)):
             answer, path = active[row], accept(drafts[row], chosen)
-            if path[-1] < len(path):
-                own = taps[row, : len(path)]
-            else:  # a tree's path is scattered over its nodes: close the gaps
-                own = taps[row, path]
-                for tail in (kv[:, row, :, :, answer.length - 1 :] for kv in self.cache.parts):
-                    tail[..., : len(path), :] = tail[..., path, :]
-            verdicts.append(Verdict(answer.index, answer.request.seed, path[-1], [chosen[n] for n in path], own))
+            self.target.roll_back(row, lengths[row], path)
+            contiguous = path[-1] < len(path)
+            path_taps = taps[row, : len(path)] if contiguous else taps[row, path]
+            tokens = [chosen[node] for node in path]
+            verdicts.append(Verdict(answer.index, answer.request.seed, path[-1], tokens, path_taps))
         return verdicts
 
-    def _choose(self, logits: Tensor, answers: list[Answer], drafts: list[Draft], tree_mask: Tensor) -> list[list[int]]:
+    def _place(self, answers: list[Answer], drafts: list[Draft]) -> tuple[Tensor, Tensor]:
+        """Each node's position in its text, [requests, nodes], and the mask of its ancestors."""
+        positions = [
+            [answer.length - 1 + depth for depth in node_depths(draft)]
+            for answer, draft in zip(answers, drafts, strict=True)
+        ]
+        return to_device(positions, self.device), tree_masks(drafts, self.device)
+
+    def _choose(
+        self, logits: Tensor, answers: list[Answer], drafts: list[Draft], positions: Tensor, tree_mask: Tensor
+    ) -> list[list[int]]:
+        """The target's token after each node."""
         if self.penalized:
             logits = penalize(logits, answers, drafts, tree_mask)
         if self.settings.temperature == 0:
             return argmax(logits).tolist()
-        seeds, ends = to_device([[a.request.seed, a.length] for a in answers], self.device).unbind(1)
-        positions = ends[:, None] + tree_mask.sum(-1) - 1
-        return choose(logits, seeds, positions, drafts, self.vocabulary, self.settings).tolist()
+        seeds = to_device([answer.request.seed for answer in answers], self.device)
+        return choose(logits, seeds, positions + 1, drafts, self.vocabulary, self.settings).tolist()
 
     def features(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The normed last state and the taps at every position of a known text."""
@@ -113,24 +135,20 @@ class Verifier:
 
     @torch.inference_mode()
     def read(self, texts: Sequence[Sequence[int]]) -> list[tuple[Tensor, Tensor]]:
-        """The `features` of several texts in one pass. Padding comes after a text, where none of it looks."""
-        longest = max(map(len, texts))
-        self.cache.reserve(len(texts), longest)
-        tokens = to_device([[*text, *[0] * (longest - len(text))] for text in texts], self.device)
-        states, taps = self.cache.fill(self._read, 0, 0, tokens)
+        """The `features` of several texts in one pass."""
+        self.target.reserve(len(texts), max(map(len, texts)))
+        states, taps = self.target.prefill(self._pad(texts), self.taps, first_row=0, start=0)
         if not states.isfinite().all():  # no mask hides a NaN, so it would spoil the texts after these
-            self.cache.release()
+            self.target.release()
         return [(states[row, : len(text)], taps[row, : len(text)]) for row, text in enumerate(texts)]
 
+    def _pad(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        """On the right, where causal attention never looks."""
+        longest = max(map(len, texts))
+        return to_device([[*text, *[0] * (longest - len(text))] for text in texts], self.device)
 
-@dataclass(frozen=True)
-class _Pass:
-    """A step of the target. Equal passes compare equal, so their CUDA graphs outlive a change of mode."""
 
-    target: FusedModel
-    taps: tuple[int, ...]
-    head: bool
-
-    def __call__(self, context: Context, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        state, taps = self.target(tokens, context, self.taps)
-        return self.target.head(state) if self.head else state, taps
+def _common_prefix(requests: Sequence[Request]) -> list[int]:
+    """Without a prompt's last token, whose logits each request needs."""
+    columns = zip(*(request.prompt[:-1] for request in requests), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]

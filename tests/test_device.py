@@ -27,7 +27,7 @@ def test_training_and_ssd_need_no_triton_compiler_or_packed_weights(source, prom
     checkpoint = Checkpoint(stages.train(tiny.config(source, tmp_path, prompts, steps=2, dtype="bfloat16")))
     drafter = local.LocalSpeculator(load_drafter(checkpoint, "float32", tiny.DEVICE, compile=False))
     verifier, batch, model = tiny.verifier_for(source), tiny.requests(3), tiny.reference(source)
-    for cache in verifier.cache, drafter.runner.cache:
+    for cache in verifier.target.cache, drafter.runner.cache:
         cache.granule, cache.padding, cache.chunk = 256, 64, 2048  # an accelerator's
     answers = tiny.run(verifier, drafter, batch, DecodeSettings("ssd", k=3, width=2, budget=70, batch_size=2))
     assert [answer.tokens for answer in answers] == [tiny.generated(model, request) for request in batch]

@@ -92,7 +92,7 @@ def test_a_layer_compiled_in_stages_equals_transformers(tmp_path, monkeypatch):
     tiny.reference(source).bfloat16().save_pretrained(tmp_path)
     source = tiny.Source(str(tmp_path))
     verifier, model = tiny.load_verifier(source, "float32", CPU, compile=True), tiny.reference(source)
-    assert all(isinstance(block, StagedBlock) for block in verifier.target.stack.blocks)
+    assert all(isinstance(block, StagedBlock) for block in verifier.target.model.stack.blocks)
     for text in [2, 7, 3], list(range(5, 30)) * 2:  # few rows, and many
         with torch.no_grad():
             expected = model.model(torch.tensor([text])).last_hidden_state[0]

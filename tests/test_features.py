@@ -34,14 +34,14 @@ def make(verifier, taps=(2, 4, 5), identity="a", answers="a", memory_gb=0.0, aga
 def read(verifier):
     """The tokens that the target reads from now on."""
     rows = []
-    hook = verifier.target.embedding.register_forward_hook(lambda _, inputs, __: rows.extend(inputs[0].tolist()))
+    hook = verifier.target.model.embedding.register_forward_hook(lambda _, inputs, __: rows.extend(inputs[0].tolist()))
     yield rows
     hook.remove()
 
 
 def test_texts_read_together_equal_texts_read_alone(verifier, monkeypatch):
     verifier.configure(DecodeSettings(), (0, 4, 9))
-    monkeypatch.setattr(verifier.cache, "chunk", 8)
+    monkeypatch.setattr(verifier.target.cache, "chunk", 8)
     torch.testing.assert_close(verifier.read(TEXTS), [verifier.features(text) for text in TEXTS])
 
 

@@ -126,7 +126,7 @@ def test_a_batch_that_the_prompts_cannot_fill_is_not_timed(checkpoints, monkeypa
     ],
 )
 def test_a_round_that_cannot_fit_says_what_to_lower(verifier, speculators, monkeypatch, changes, told):
-    for each in verifier.cache, speculators["eagle3"].runner.cache:
+    for each in verifier.target.cache, speculators["eagle3"].runner.cache:
         each.reserve(2, 512)
     monkeypatch.setattr(kv_cache, "free_memory", lambda _: 100_000)
     with pytest.raises(ForedraftError, match=told):

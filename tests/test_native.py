@@ -98,7 +98,7 @@ def test_the_module_gets_and_feeds_back_the_states_that_it_does_in_vllm(target):
     drafter, verifier, text = native(target), tiny.verifier_for(target), [2, 5, 6, 7, 8]
     verifier.configure(DecodeSettings(), drafter.taps)
     normed, handed = verifier.features(text)
-    assert torch.equal(verifier.target.stack.norm(handed) if target.family == "mimo" else handed, normed)
+    assert torch.equal(verifier.target.model.stack.norm(handed) if target.family == "mimo" else handed, normed)
     rows = pack([Sample(text[:2], [*text[2:], 9])], [(normed, handed)])
     step = drafter(rows.tokens[None], rows.taps[None], Chains(rows, 1))
     assert torch.equal(step.state, step.hidden)

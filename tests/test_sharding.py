@@ -21,7 +21,7 @@ DEVICES = [str(tiny.DEVICE), "cpu", str(tiny.DEVICE)]
 
 def test_a_sharded_target_decodes_as_a_whole_one(source, verifier, speculators):
     sharded = load_verifier(source, "float32", tiny.DEVICE, False, DEVICES)
-    assert [len(kv) for kv in sharded.cache.parts] == [3, 2, 3]
+    assert [len(kv) for kv in sharded.target.cache.parts] == [3, 2, 3]
     tokens = torch.randint(32, (300,)).tolist()
     for each in verifier, sharded:
         each.configure(DecodeSettings(), taps=(0, 3, 4, 8, 9))
@@ -47,7 +47,7 @@ def test_windows_stay_with_their_layers(tmp_path):
     source = tiny.make_target(tmp_path, "qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=4)
     tokens = torch.randint(32, (1, 20), device=tiny.DEVICE)
     sharded = load_verifier(source, "float32", tiny.DEVICE, False, DEVICES)
-    logits = sharded.target.head(sharded.features(tokens[0].tolist())[0])
+    logits = sharded.target.model.head(sharded.features(tokens[0].tolist())[0])
     torch.testing.assert_close(logits, tiny.reference(source)(tokens).logits[0], atol=1e-3, rtol=1e-3)
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import Qwen2ForCausalLM
 
 from foredraft.inference.runtime.attention import CachedAttention
+from foredraft.inference.runtime.fused_target import FusedTarget
 from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.local import LocalSpeculator
@@ -53,7 +54,7 @@ def test_family_equals_transformers(tmp_path, family, changes):
     verifier.configure(DecodeSettings(), taps=(0, 2, 7))
     state, taps = verifier.features(tokens)
     expected = model(torch.tensor([tokens], device=tiny.DEVICE), output_hidden_states=True)
-    torch.testing.assert_close(verifier.target.head(state), expected.logits[0], atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(verifier.target.model.head(state), expected.logits[0], atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(
         taps, torch.cat([expected.hidden_states[i][0] for i in (0, 2, 7)], -1), atol=1e-3, rtol=1e-3
     )
@@ -74,7 +75,7 @@ def test_tap_i_reads_what_enters_layer_i(source):
     target = load_fused(source, torch.float32, tiny.DEVICE)
     target.embedding = torch.nn.Embedding.from_pretrained(torch.zeros(32, 32, device=tiny.DEVICE))
     target.stack.blocks = torch.nn.ModuleList(AddOne() for _ in range(8))
-    verifier = Verifier(target)
+    verifier = Verifier(FusedTarget(target))
     verifier.configure(DecodeSettings(), taps=(2, 4, 5, 8))
     assert verifier.features([7])[1][0, ::32].tolist() == [2, 4, 5, 8]
 
@@ -116,8 +117,8 @@ def test_a_stored_head_counts_even_if_the_config_ties_it(tmp_path):
 
 def test_a_nan_does_not_outlive_its_text(source):
     verifier = tiny.verifier_for(source)
-    verifier.target.embedding.weight = torch.nn.Parameter(verifier.target.embedding.weight.clone(), False)
-    verifier.target.embedding.weight[9] = torch.nan
+    verifier.target.model.embedding.weight = torch.nn.Parameter(verifier.target.model.embedding.weight.clone(), False)
+    verifier.target.model.embedding.weight[9] = torch.nan
     assert verifier.features([9] * 60)[0].isnan().all()
     assert verifier.features([5] * 5)[0].isfinite().all()
 
@@ -161,9 +162,9 @@ def test_compiled_layers_equal_plain_ones(tmp_path):
     source = tiny.make_target(tmp_path, "glm4_moe", hidden_size=256, head_dim=32, initializer_range=0.02, **dense)
     fast, plain = (
         load_verifier(source, "float32", tiny.DEVICE, compile=True),
-        Verifier(load_fused(source, torch.float32, tiny.DEVICE)),
+        Verifier(FusedTarget(load_fused(source, torch.float32, tiny.DEVICE))),
     )
-    assert all(isinstance(block, CompiledBlock) for block in fast.target.stack.blocks)
+    assert all(isinstance(block, CompiledBlock) for block in fast.target.model.stack.blocks)
     for length in 3, 300:
         tokens = torch.randint(32, (length,)).tolist()
         torch.testing.assert_close(fast.features(tokens), plain.features(tokens), atol=1e-4, rtol=1e-4)
@@ -192,7 +193,7 @@ def test_split_attention_equals_the_plain_one(rows, span, width):
 
 def logits_of(source, tokens):
     verifier = tiny.verifier_for(source)
-    return verifier.target.head(verifier.features(tokens)[0])
+    return verifier.target.model.head(verifier.features(tokens)[0])
 
 
 def test_mimo_runs_as_qwen2_and_its_code_does_not(tmp_path):

@@ -55,9 +55,9 @@ class Features:
     ) -> None:
         """`identity` is the target's. `again` says whether this run comes back to a text of its `answers`."""
         self.verifier, self.taps = verifier, [str(tap) for tap in sorted(verifier.taps)]
-        self.last = str(len(verifier.target.stack.blocks) + 1)
+        self.last = str(verifier.target.layers + 1)
         self.stored = StateReader(answers, {self.last, *self.taps})
-        target = json.dumps([identity, str(verifier.cache.kv.dtype)], sort_keys=True)
+        target = json.dumps([identity, str(verifier.target.dtype)], sort_keys=True)
         shared = _shared.get() if identity else None
         self.memory, self.room = shared or _Memory(), settings.memory_gb * 1e9 if again or shared else 0
         if self.memory.owner != (owner := (target, answers.resolve())):
@@ -67,15 +67,14 @@ class Features:
 
     def __call__(self, texts: Sequence[list[int]]) -> list[tuple[Tensor, Tensor]]:
         """For each text, the normed last state and the taps at every position."""
-        names, like = [_name(text) for text in texts], self.verifier.cache.kv
+        names, target = [_name(text) for text in texts], self.verifier.target
         found = {name: states for name, text in zip(names, texts, strict=True) if (states := self._find(name, text))}
         missing = {name: text for name, text in zip(names, texts, strict=True) if name not in found}
         for name, states in self._run(missing):
             found[name] = states
             self._keep(name, states)
         moved = (
-            {tap: found[name][tap].to(self.verifier.device, like.dtype) for tap in {self.last, *self.taps}}
-            for name in names
+            {tap: found[name][tap].to(target.device, target.dtype) for tap in {self.last, *self.taps}} for name in names
         )
         return [(states[self.last], torch.cat([states[tap] for tap in self.taps], -1)) for states in moved]
 
@@ -83,7 +82,7 @@ class Features:
         """Say what the cache on disk takes for these texts, before any of it is written."""
         if self.folder is None:
             return
-        width = len({self.last, *self.taps}) * self.verifier.cache.sizes.hidden * self.verifier.cache.kv.itemsize
+        width = len({self.last, *self.taps}) * self.verifier.target.sizes.hidden * self.verifier.target.dtype.itemsize
         total = needed = 0
         for text in (text for text in texts if text not in self.stored):
             size = -(-(len(text) * width + 512) // 4096) * 4096  # with its header, in whole blocks
@@ -114,9 +113,8 @@ class Features:
 
     def _run(self, texts: dict[str, list[int]]) -> Iterator[tuple[str, States]]:
         """On a CPU each text runs alone: that is as fast, and its bits do not depend on what else is missing."""
-        verifier, cache = self.verifier, self.verifier.cache
-        token_bytes = 2 * len(cache.stack.blocks) * cache.sizes.kv_heads * cache.sizes.head_dim * cache.kv.itemsize
-        tokens = 0 if verifier.device.type == "cpu" else BATCH_BYTES // token_bytes
+        verifier = self.verifier
+        tokens = 0 if verifier.device.type == "cpu" else BATCH_BYTES // verifier.target.kv_bytes_per_token
         names = sorted(texts, key=lambda name: -len(texts[name]))
         while names:
             count = max(1, tokens // len(texts[names[0]]))

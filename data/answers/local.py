@@ -58,7 +58,7 @@ class LocalTarget:
             del waiting[:rows]
 
     def close(self) -> None:
-        self.verifier.cache.release()
+        self.verifier.target.release()
 
 
 class _WatchedVerifier:
@@ -73,7 +73,7 @@ class _WatchedVerifier:
 
     def join(self, active: list[Answer], joining: list[Answer]) -> list[Verdict]:
         verdicts = self.verifier.join(active, joining)
-        self.advance(sum(answer.length - self.verifier.shared for answer in joining))
+        self.advance(sum(answer.length - self.verifier.prefix_length for answer in joining))
         return self._collect(verdicts)
 
     def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]:

@@ -9,7 +9,7 @@ import torch
 
 from foredraft.inference.auto.cost_model import Timer
 from foredraft.inference.messages import Verdict
-from foredraft.inference.runtime.kv_cache import require_memory
+from foredraft.inference.runtime.kv_cache import causal_rows, require_memory
 from foredraft.inference.runtime.memory import logit_bytes
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.lookup import Lookup
@@ -48,12 +48,12 @@ class Timers:
 
 
 def _target_pass(verifier: Verifier, taps: tuple[int, ...], requests: int, rows: int) -> Callable[[], tuple]:
-    verifier.configure(verifier.settings, taps)
-    verifier.cache.reserve(requests, CONTEXT + rows)
+    target, lengths = verifier.target, [CONTEXT] * requests
+    target.reserve(requests, CONTEXT + rows)
     verifier.require_pass(requests, rows)
-    view = verifier.cache.view([CONTEXT] * requests)
-    tokens = torch.zeros(requests, rows, dtype=torch.long, device=verifier.device)
-    return lambda: view.run(verifier.judge, view.causal(rows), tokens)
+    tokens = torch.zeros(requests, rows, dtype=torch.long, device=target.device)
+    positions, tree_mask = causal_rows(torch.tensor(lengths, device=target.device), rows)
+    return lambda: target.score(tokens, positions, tree_mask, lengths, taps)
 
 
 def _target_timer(verifier: Verifier, taps: tuple[int, ...], cores: list[int] | None) -> Timer:
@@ -88,7 +88,7 @@ def _drafter_timer(runner: DraftRunner, cores: list[int] | None) -> Timer:
         states = runner.cache.kv.new_ones(requests, rows, runner.state_width)
 
         def step() -> None:
-            _, logits = view.run(runner.step, view.causal(rows), tokens, states)
+            _, logits = view.run(runner.step, *view.causal(rows), tokens, states)
             runner.candidates(logits, [DraftPath(text) for _ in range(requests * rows)], 1)
 
         return _seconds(step, runner.device, cores)

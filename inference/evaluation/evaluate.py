@@ -130,7 +130,7 @@ class Evaluation:
                 lost = engine.speculator_lost
                 # Only loading shows how many devices the target takes.
                 identity["hardware"] = {mode: engine.placement.describe(mode) for mode in self.settings.modes}
-                identity["compile"] = has_compiled_layers(engine.verifier.target)
+                identity["compile"] = has_compiled_layers(engine.verifier.target.model)
                 part = _Part(answers, self._replay(engine, answers, arms), setup, lost, self._compile_failed(engine))
             parts = [each for each in ranks.gather(part) if each]
             if not (engine and ranks.first):
@@ -155,7 +155,7 @@ class Evaluation:
         return results
 
     def _compile_failed(self, engine: Engine) -> bool:
-        models = [engine.verifier.target, *([engine.inline.drafter] if "sd" in self.settings.modes else [])]
+        models = [engine.verifier.target.model, *([engine.inline.drafter] if "sd" in self.settings.modes else [])]
         return self.target.compile and any(map(has_layers_left_to_compile, models))
 
     def _share(self, ranks: Ranks) -> tuple[list[int], DecodeSettings]:

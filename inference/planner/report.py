@@ -47,7 +47,7 @@ def format_plan(plan: Row) -> str:
 
 def render_plan(plan: Row) -> str:
     drawn = {"frontier": svg(_frontier, plan, (11.6, 3.6)), "sharing": svg(_sharing, plan, (11.6, 2.6))}
-    parts = {"heading": heading, "assumptions": assumptions, "verdicts": verdicts, "tables": tables}
+    parts = {"heading": heading, "assumptions": assumptions, "verdicts": verdicts, "tables": _tables}
     titled = {"target": heading(plan)}
     return render("plan.html", results=titled, plots=drawn, **{name: part(plan) for name, part in parts.items()})
 

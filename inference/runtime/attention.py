@@ -21,12 +21,8 @@ class CachedAttention(NamedTuple):
         keys, values = self.kv[:, :, :, : self.bias.shape[-1]].unbind(1)
         # Heads that share keys go in as rows, so that the cache is read once: a third of the time of `enable_gqa`.
         folded = q.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-        return (
-            self.mix(folded, keys, values, self.bias.flatten(1, 2)[:, None])
-            .unflatten(2, (rows, -1))
-            .transpose(1, 2)
-            .flatten(2)
-        )
+        output = self.mix(folded, keys, values, self.bias.flatten(1, 2)[:, None])
+        return output.unflatten(2, (rows, -1)).transpose(1, 2).flatten(2)
 
     def mix(self, q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, keys, values, bias)
@@ -44,29 +40,33 @@ class ProductAttention(CachedAttention):
 
 
 class CacheContext:
-    """New rows behind each request's `lengths` settled slots.
+    """New rows behind each request's `lengths` settled slots, at `positions` [batch, rows] in their texts.
 
     The slots after the settled ones are the tail, and the new rows take the last of them. Each row sees all that
     is settled, and of the tail what `tree_mask` [batch, rows, tail] allows. Slots from `span` on are never read.
     """
 
-    def __init__(self, sizes: Sizes, kv: Tensor, span: int, lengths: Tensor, tree_mask: Tensor) -> None:
-        _, rows, tail = tree_mask.shape
-        group, last = sizes.heads // sizes.kv_heads, lengths[:, None] - 1
-        offsets = torch.arange(span, device=kv.device) - last
-        # One entry for all that is settled, one for each slot of the tail, and one for all beyond.
-        entries = kv.new_full((len(lengths), rows, group, tail + 2), -torch.inf)
-        entries[..., 0].zero_()
-        entries[..., 1:-1].masked_fill_(tree_mask[:, :, None], 0)
-        places = offsets.clamp_(0, tail + 1)[:, None, None].expand(-1, rows, group, -1)
-        self.biases: dict[int | None, Tensor] = {None: entries.gather(3, places)}
-        self.slots = last + torch.arange(tail - rows + 1, tail + 1, device=kv.device)
-        self.positions = last + tree_mask.sum(-1)
+    def __init__(
+        self, sizes: Sizes, kv: Tensor, span: int, lengths: Tensor, positions: Tensor, tree_mask: Tensor
+    ) -> None:
+        batch, rows, tail = tree_mask.shape
+        group = sizes.heads // sizes.kv_heads
+        last_settled = lengths[:, None] - 1
+        # The bias has only tail + 2 distinct columns: one for all settled slots, the tail's, and one for all beyond.
+        columns = kv.new_full((batch, rows, group, tail + 2), -torch.inf)
+        columns[..., 0].zero_()
+        columns[..., 1:-1].masked_fill_(tree_mask[:, :, None], 0)
+        column_of_slot = (torch.arange(span, device=kv.device) - last_settled).clamp_(0, tail + 1)
+        bias = columns.gather(3, column_of_slot[:, None, None].expand(-1, rows, group, -1))
+        self.biases: dict[int | None, Tensor] = {None: bias}  # by sliding window
+        self.slots = last_settled + torch.arange(tail - rows + 1, tail + 1, device=kv.device)
+        self.positions = positions
         self.layers = kv.unbind(0)
 
     def attention(self, layer: int, window: int | None) -> CachedAttention:
         if window is not None and window not in self.biases:
-            # A row sees just its ancestors, in order, so counting them gives their positions.
-            early = (self.biases[None] == 0).cumsum(-1) <= self.positions[..., None, None] + 1 - window
-            self.biases[window] = self.biases[None].masked_fill(early, -torch.inf)
+            # The slots that a row sees hold consecutive positions, so counting them finds the window's start.
+            visible_so_far = (self.biases[None] == 0).cumsum(-1)
+            before_window = visible_so_far <= self.positions[..., None, None] + 1 - window
+            self.biases[window] = self.biases[None].masked_fill(before_window, -torch.inf)
         return CachedAttention(self.layers[layer], self.slots, self.biases[window])

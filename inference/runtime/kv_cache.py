@@ -25,6 +25,13 @@ def require_memory(needed: int, device: torch.device, what: str, remedy: str = R
         raise ForedraftError(f"{what} takes {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free: {remedy}")
 
 
+def causal_rows(lengths: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The positions and the mask of `rows` new tokens that follow each other, after `lengths` settled ones."""
+    positions = lengths[:, None] + torch.arange(rows, device=lengths.device)
+    mask = torch.ones(rows, rows, dtype=torch.bool, device=lengths.device).tril_()
+    return positions, mask.expand(len(lengths), rows, rows)
+
+
 class KVCache:
     def __init__(self, stack: Stack) -> None:
         self.stack, self.sizes = stack, stack.sizes
@@ -94,29 +101,32 @@ class KVCache:
             parts = [tensor[:, at : at + self.chunk] for tensor in inputs]
             parts = [F.pad(part, (0, 0) * (part.ndim - 2) + (0, -part.shape[1] % self.padding)) for part in parts]
             view = self.view([start + at] * requests, first_row)
-            outputs.append(view.run_once(step, view.causal(parts[0].shape[1]), *parts))
+            outputs.append(view.run_once(step, *view.causal(parts[0].shape[1]), *parts))
         return tuple(torch.cat(parts, dim=1)[:, :length] for parts in zip(*outputs, strict=True))
 
 
 @dataclass(frozen=True)
 class KVView:
-    """Some rows of a cache, each with its number of settled slots. See `CacheContext` for `tree_mask`."""
+    """Some rows of a cache, each with its number of settled slots. `CacheContext` explains positions and masks."""
 
     cache: KVCache
     parts: list[Tensor]
     lengths: Tensor
     longest: int
 
-    def run(self, step: Step, tree_mask: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def run(self, step: Step, positions: Tensor, tree_mask: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         """For the steps of a round, whose shapes repeat."""
-        return self.repeatable(
-            step, tree_mask.shape[-1], lambda view, *rest: view.run_once(step, *rest), tree_mask, *inputs
-        )
 
-    def run_once(self, step: Step, tree_mask: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        cache, span = self.cache, self.cache.round_up(self.longest + tree_mask.shape[-1])
+        def work(view: KVView, *tensors: Tensor) -> tuple[Tensor, ...]:
+            return view.run_once(step, *tensors)
+
+        return self.repeatable(step, tree_mask.shape[-1], work, positions, tree_mask, *inputs)
+
+    def run_once(self, step: Step, positions: Tensor, tree_mask: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        cache = self.cache
+        span = cache.round_up(self.longest + tree_mask.shape[-1])
         contexts = [
-            CacheContext(cache.sizes, kv, span, self.lengths.to(kv.device), tree_mask.to(kv.device))
+            CacheContext(cache.sizes, kv, span, *(each.to(kv.device) for each in (self.lengths, positions, tree_mask)))
             for kv in self.parts
         ]
         return step(contexts[0] if len(contexts) == 1 else ShardedContext(contexts, cache.shards), *inputs)
@@ -134,9 +144,8 @@ class KVView:
 
         return self.cache.graphs.run(key, at_any_length, self.lengths, *inputs)
 
-    def causal(self, rows: int) -> Tensor:
-        square = torch.ones(rows, rows, dtype=torch.bool, device=self.cache.device).tril_()
-        return square.expand(len(self.lengths), rows, rows)
+    def causal(self, rows: int) -> tuple[Tensor, Tensor]:
+        return causal_rows(self.lengths, rows)
 
     def copy_of(self, rows: Tensor, tail: int) -> "KVView":
         """A scratch copy of some rows, so that work on them costs nothing for the others."""

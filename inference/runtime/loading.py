@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from foredraft.inference.runtime.fused_target import FusedTarget
 from foredraft.inference.speedups.apply import speed_up, use_huge_pages
 from foredraft.inference.verifier import Verifier
 from foredraft.models.common.hardware import DTYPES, choose_dtype, make_current, return_freed_memory
@@ -23,9 +24,9 @@ def load_verifier(
 ) -> Verifier:
     """`devices` is the setting `target.devices`, and `taken` the speculator's device, if there is one."""
     make_current(device)
-    target = load_fused(source, DTYPES[choose_dtype(dtype, device)], device, devices, taken)
-    _make_ready(target, compile, lossy=False)
-    return Verifier(target)
+    model = load_fused(source, DTYPES[choose_dtype(dtype, device)], device, devices, taken)
+    _make_ready(model, compile, lossy=False)
+    return Verifier(FusedTarget(model))
 
 
 def load_drafter(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.inference import noise
-from foredraft.inference.messages import Draft, Verdict, padded, tree_masks
+from foredraft.inference.messages import Draft, Verdict, node_depths, padded, tree_masks
 from foredraft.inference.runtime.kv_cache import KVCache, KVView
 from foredraft.inference.sampling import temperature, top, warp
 from foredraft.inference.settings import DecodeSettings
@@ -26,6 +26,7 @@ class DraftRows(NamedTuple):
 
     state: Tensor
     logits: Tensor
+    positions: Tensor
     tree_mask: Tensor  # the row and its ancestors, among the slots after the anchor
 
 
@@ -103,7 +104,7 @@ class DraftRunner:
                 if not joins[row]:
                     taps[row, : len(fresh[row])] = verdict.taps
             view = self.cache.view([length - len(row) for length, row in zip(lengths, fresh, strict=True)])
-            outputs = view.run(self.settle, view.causal(width), tokens, taps)
+            outputs = view.run(self.settle, *view.causal(width), tokens, taps)
             anchors = {row: [output[row, len(new) - 1] for output in outputs] for row, new in enumerate(fresh)}
         for row, verdict in enumerate(verdicts):
             if joins[row]:
@@ -114,7 +115,7 @@ class DraftRunner:
         seeds = to_device([verdict.seed for verdict in verdicts], self.device)
         tree_mask = torch.empty(len(ends), 1, 0, dtype=torch.bool, device=self.device)
         batch = DraftBatch(self, settings, self.cache.view(lengths), seeds, paths)
-        return batch, DraftRows(state, self.drafter.head(hidden), tree_mask)
+        return batch, DraftRows(state, self.drafter.head(hidden), batch.view.lengths[:, None] - 1, tree_mask)
 
 
 @dataclass(frozen=True)
@@ -137,16 +138,16 @@ class DraftBatch:
 
     def extend(self, rows: DraftRows, parents: Tensor | None, tokens: Tensor, forks: bool = False) -> DraftRows:
         """One depth more: each of `tokens` follows the row that `parents` names, or by default its own."""
-        state, tree_mask = rows.state, rows.tree_mask
+        state, positions, tree_mask = rows.state, rows.positions + 1, rows.tree_mask
         if parents is not None:
-            state, tree_mask = pick(state, parents), pick(tree_mask, parents)
+            state, positions, tree_mask = (pick(each, parents) for each in (state, positions, tree_mask))
         if forks:
             state = self.runner.drafter.fork(tokens, state)
         requests, width = tokens.shape
         own = torch.eye(width, dtype=torch.bool, device=tokens.device).expand(requests, width, width)
         tree_mask = torch.cat([tree_mask, own], dim=-1)
-        state, logits = self.view.run(self.runner.step, tree_mask, tokens, state)
-        return DraftRows(state, logits, tree_mask)
+        state, logits = self.view.run(self.runner.step, positions, tree_mask, tokens, state)
+        return DraftRows(state, logits, positions, tree_mask)
 
     def glue(self, anchors: DraftRows, drafts: list[Draft], saved: list[Tensor | None]) -> DraftRows:
         """A row for each node of the drafts just sent, node 0 being the anchor. Shorter drafts are padded.
@@ -157,6 +158,7 @@ class DraftBatch:
         device, drafts = self.seeds.device, padded(drafts)
         tokens, parents = to_device([[d.tokens, d.parents] for d in drafts], device).unbind(1)
         tree_mask = tree_masks(drafts, device)[:, :, 1:]
+        positions = anchors.positions + to_device([node_depths(draft) for draft in drafts], device)
         fresh = anchors.state.expand(-1, tokens.shape[1], -1)
         carried = torch.stack(
             [
@@ -167,14 +169,15 @@ class DraftBatch:
         keep = to_device([[[states is not None]] for states in saved], device) & (parents > 0)[..., None]
         unrolls = self.runner.drafter.taps and any(states is None for states in saved)
         for _ in range(min(self.settings.depth, tokens.shape[1]) if unrolls else 1):
-            state, logits = self.view.run(self.runner.step, tree_mask[:, 1:], tokens, torch.where(keep, carried, fresh))
+            inputs = torch.where(keep, carried, fresh)
+            state, logits = self.view.run(self.runner.step, positions[:, 1:], tree_mask[:, 1:], tokens, inputs)
             state = torch.cat([anchors.state, state], dim=1)
             fresh = pick(state, parents)
-        return DraftRows(state, torch.cat([anchors.logits, logits], dim=1), tree_mask)
+        return DraftRows(state, torch.cat([anchors.logits, logits], dim=1), positions, tree_mask)
 
     def positions(self, rows: DraftRows) -> Tensor:
         """Where in its text the token stands that each row predicts."""
-        return (self.view.lengths + self.runner.unread)[:, None] + rows.tree_mask.sum(-1)
+        return rows.positions + (1 + self.runner.unread)
 
     def foresee(self, rows: DraftRows) -> Tensor:
         """Logits of the token that the target will choose. Shared noise is known beforehand, so it counts."""
