@@ -16,6 +16,7 @@ from speculators.train.optimizers import build_optimizers
 from torch import Tensor
 
 from foredraft.data.corpus import Sample
+from foredraft.models.common.hardware import DTYPES, choose_dtype
 from foredraft.models.source import Source
 
 STEPS = 7
@@ -34,7 +35,7 @@ class Peer:
         self.model.to(device).train().verifier_norm = torch.nn.Identity()  # our target gives its last state normed
         self.call, _ = Eagle3DraftModel.get_trainer_kwargs(**options)
         self.optimizers = build_optimizers(self.model, SimpleNamespace(**options))
-        self.device = device
+        self.device, self.dtype = device, DTYPES[choose_dtype("auto", device)]
 
     def backward(self, samples: Sequence[Sample], features: Sequence[tuple[Tensor, Tensor]], apart: bool) -> float:
         """Adds the gradient of one batch, and returns its loss.
@@ -49,7 +50,7 @@ class Peer:
             length += -length % (8 if self.device.type == "cpu" else 128)
             batch = CollateFn(length, self.model.hidden_size, preprocess=shift_batch)(row)
             batch = {name: part.to(self.device) for name, part in batch.items() if isinstance(part, Tensor)}
-            with torch.autocast(self.device.type, torch.bfloat16):
+            with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
                 _, loss, _ = self.model(**batch, **self.call)
             loss = loss * (batch["loss_mask"].sum() / tokens)
             loss.backward()

@@ -25,7 +25,8 @@ from transformers import LlamaConfig
 
 from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
-from foredraft.models.common.hardware import keep_freed_memory, pick_device, synchronize
+from foredraft.inference.speedups.allocator import keep_freed_memory
+from foredraft.models.common.hardware import DTYPES, choose_dtype, pick_device, synchronize
 from foredraft.models.drafter import drafter_class
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
@@ -35,6 +36,7 @@ from foredraft.train.objective.unroll import Unroll
 from foredraft.train.settings import ObjectiveSettings
 
 DEVICE = pick_device(None, "device")
+DTYPE = DTYPES[choose_dtype("auto", DEVICE)]
 ACCEPTANCE = 0.8
 
 
@@ -85,7 +87,7 @@ def make_step(folder: Path, case: Case) -> tuple[nn.Module, Callable[[], object]
     source, vocabulary = write_target(folder, case), torch.arange(case.vocabulary)
     texts = (case.vocabulary ** torch.rand(case.samples, case.length)).long().sub(1).tolist()  # by Zipf's law
     samples = [Sample(text[: case.length // 4], text[case.length // 4 :]) for text in texts]
-    states = partial(torch.randn, case.length - 1, dtype=torch.bfloat16, device=DEVICE)
+    states = partial(torch.randn, case.length - 1, dtype=DTYPE, device=DEVICE)
     features = [(states(case.hidden), states(3 * case.hidden)) for _ in samples]
     if case.objective.startswith("speculators"):
         from peer_trainer import Peer
@@ -93,10 +95,11 @@ def make_step(folder: Path, case: Case) -> tuple[nn.Module, Callable[[], object]
         peer = Peer(source, vocabulary, DEVICE)
         return peer.model, partial(peer.backward, samples, features, apart=case.objective != "speculators")
     drafter = drafter_class("eagle3")(DrafterSettings(), source, vocabulary)
+    drafter.embedding.to(DTYPE)
     drafter.head.requires_grad_(False)  # the default, on both sides
     settings = ObjectiveSettings(name=case.objective, stride=2)
     stride = settings.stride if case.objective == "ssd" else 1
-    objective, head = make_objective(settings, case.k), source.head()[vocabulary]
+    objective, head = make_objective(settings, case.k), source.head()[vocabulary].to(DTYPE)
     unroll = Unroll(drafter, objective, head, stride, vocabulary[: case.scored]).to(DEVICE)
     add = HeadLoss.add
 

@@ -17,7 +17,7 @@ from foredraft.conf.schema import QUICK_START_TARGET
 from foredraft.data.corpus import Corpus
 from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.common.hardware import keep_freed_memory
+from foredraft.inference.speedups.allocator import keep_freed_memory
 from foredraft.models.drafters.eagle3 import Eagle3
 from foredraft.models.formats.checkpoint import open_checkpoint
 from foredraft.models.settings import DrafterSettings

@@ -18,14 +18,9 @@ from foredraft.data.states import delete_states
 from foredraft.inference.engine import open_models
 from foredraft.inference.evaluation.evaluate import Evaluation
 from foredraft.inference.runtime.loading import load_verifier
+from foredraft.inference.speedups.allocator import keep_freed_memory, return_freed_memory
 from foredraft.models.common.files import check_stamp, read_stamp, stamp
-from foredraft.models.common.hardware import (
-    choose_dtype,
-    explaining_out_of_memory,
-    keep_freed_memory,
-    pick_device,
-    return_freed_memory,
-)
+from foredraft.models.common.hardware import choose_dtype, explaining_out_of_memory, pick_device
 from foredraft.models.common.ranks import Ranks, naming_lost_ranks
 from foredraft.models.drafter import drafter_class
 from foredraft.models.errors import ForedraftError, require

@@ -192,7 +192,7 @@ def test_replay_equals_decoding(verifier, speculators, seed):
 
 def test_a_batch_that_cannot_fit_says_what_to_lower(source):
     with pytest.raises(ForedraftError, match="lower batch_size or max_new_tokens"):
-        tiny.verifier_for(source).cache.reserve(10**6, 10**5)
+        tiny.verifier_for(source).target.reserve(10**6, 10**5)
 
 
 @pytest.mark.parametrize(

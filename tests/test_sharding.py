@@ -10,7 +10,7 @@ from transformers import LlamaConfig
 from foredraft import stages
 from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.common.hardware import return_freed_memory
+from foredraft.inference.speedups.allocator import return_freed_memory
 from foredraft.models.errors import ForedraftError
 from foredraft.models.source import Source
 from foredraft.models.targets import sharding

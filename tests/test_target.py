@@ -145,7 +145,7 @@ def test_a_targets_broken_file_is_named(source, tmp_path, file, text):
     (tmp_path / file).write_text(text)
     with pytest.raises(ForedraftError, match=file):
         opened = Source(str(tmp_path))
-        assert opened.stop_tokens and opened.fingerprint
+        assert not opened.penalties and opened.fingerprint
 
 
 def test_sharding_and_dtype_leave_the_fingerprint_alone(tmp_path, source):

@@ -14,7 +14,6 @@ from foredraft.data.stage import DataStage
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
 from foredraft.models.common.files import check_stamp, flatten, has_files, read_json, read_stamp, write_json
-from foredraft.models.common.hardware import DTYPES
 from foredraft.models.common.ranks import Ranks
 from foredraft.models.drafter import TrainableDrafter, drafter_class, drafter_settings
 from foredraft.models.errors import ForedraftError
@@ -23,7 +22,7 @@ from foredraft.models.formats.runtimes import overrides
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.train.feed import Feed, Order
 from foredraft.train.joint import Joint, check_joint, validate_pair
-from foredraft.train.objective.depth_weights import make_objective
+from foredraft.train.objective.training_model import make_training_model
 from foredraft.train.objective.unroll import Unroll
 from foredraft.train.optim.strategies import Replicated, check_strategy, open_strategy
 from foredraft.train.settings import INCIDENTAL, ObjectiveSettings, TrainSettings, adapting_rate
@@ -166,14 +165,7 @@ class TrainStage:
         return Joint(self._unroll(feed), self.data.source, self.settings.mtp_weight)
 
     def _unroll(self, feed: Order) -> Unroll:
-        drafter, dtype = self._first_drafter(feed), DTYPES[self.settings.dtype]
-        drafter.embedding.to(dtype)
-        drafter.head.weight.requires_grad &= self.settings.head
-        teacher_head = self.data.source.head()[drafter.vocabulary].to(dtype)
-        stride = 1 if self.objective.name == "sync" else self.objective.stride
-        scored = None if self.settings.joint else self.objective.vocabulary  # the target's own head learns whole
-        frequent = feed.frequent_tokens(self.data.source.sizes.vocabulary, scored, drafter.vocabulary)
-        return Unroll(drafter, make_objective(self.objective, self.k), teacher_head, stride, frequent)
+        return make_training_model(self._first_drafter(feed), self.objective, self.settings, self.k, feed)
 
     def _first_drafter(self, feed: Order) -> TrainableDrafter:
         if self.init:

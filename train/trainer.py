@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from foredraft.models.common.hardware import DTYPES, return_freed_memory
+from foredraft.inference.speedups.allocator import return_freed_memory
+from foredraft.models.common.hardware import DTYPES
 from foredraft.models.common.progress import progress
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint, save_drafter

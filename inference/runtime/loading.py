@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from foredraft.inference.runtime.fused_target import FusedTarget
+from foredraft.inference.speedups.allocator import return_freed_memory
 from foredraft.inference.speedups.apply import speed_up, use_huge_pages
 from foredraft.inference.verifier import Verifier
-from foredraft.models.common.hardware import DTYPES, choose_dtype, make_current, return_freed_memory
+from foredraft.models.common.hardware import DTYPES, choose_dtype, make_current
 from foredraft.models.drafter import Drafter
 from foredraft.models.formats.checkpoint import Checkpoint, LanguageModelCheckpoint
 from foredraft.models.source import Source

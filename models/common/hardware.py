@@ -1,7 +1,5 @@
 """The devices, cores and memory that a model runs on."""
 
-import ctypes
-import gc
 import os
 import platform
 from collections.abc import Iterator, Sequence
@@ -120,18 +118,3 @@ def running_on(share: Sequence[int] | None) -> Iterator[None]:
     finally:
         pin(0, allowed)
         torch.set_num_threads(threads)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from unmapping every large tensor that is freed, only to fault the next one in page by page."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**27)
-
-
-def return_freed_memory() -> None:
-    """Loading frees as much as it keeps. Hand that back to the system."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
