@@ -1,4 +1,4 @@
-"""The decoder layers that targets and drafters share. What a row attends to is the caller's business."""
+"""The decoder layers that targets and drafters share. The caller's `Context` says what each row attends to."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -116,8 +116,8 @@ class Block(nn.Module):
         normed = self.attention_norm(x)
         if token_embeds is not None:
             normed = torch.cat([token_embeds, normed], dim=-1)
-        mixed = self.attend(self.qkv(normed), cos, sin, attention)
-        x = attention.wanted(x) + self.out(mixed)
+        attended = self.attend(self.qkv(normed), cos, sin, attention)
+        x = attention.wanted(x) + self.out(attended)
         return x + self.mlp(self.mlp_norm(x))
 
     def attend(self, qkv: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:

@@ -80,8 +80,8 @@ class StagedBlock(nn.Module):
         normed = self.norm([*attention_gain, x])[0] if attention_gain else x
         if token_embeds is not None:
             normed = torch.cat([token_embeds, normed], dim=-1)
-        (mixed,) = attend([*head_gains, qkv(normed), cos, sin, *attention])
-        x = out(mixed).add_(x)
+        (attended,) = attend([*head_gains, qkv(normed), cos, sin, *attention])
+        x = out(attended).add_(x)
         (normed,) = self.norm([*mlp_gain, x])
         (gated,) = self.activation([gate_up(normed)])
         return down(gated).add_(x)

@@ -37,35 +37,42 @@ def _mlp(mlp: Any, x: Tensor) -> Tensor:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight).to(torch.result_type(x, weight))
+        l2_norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        inverse_rms = l2_norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, inverse_rms)
+        return (x * inverse_rms).mul_(weight).to(torch.result_type(x, weight))
 
     @staticmethod
-    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         """LayerNorm has a fused kernel everywhere. With a mean of zero, it differs only in centring the gradient."""
-        x, weight, scale, given = (part.float().contiguous() for part in (*ctx.saved_tensors, given))
-        of_x, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            given, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [*ctx.needs_input_grad]
+        x, weight, inverse_rms, grad_output = (part.float().contiguous() for part in (*ctx.saved_tensors, grad_output))
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad_output,
+            x,
+            weight.shape,
+            torch.zeros_like(inverse_rms),
+            inverse_rms,
+            weight,
+            None,
+            [*ctx.needs_input_grad],
         )
         if ctx.needs_input_grad[0]:
-            of_x += (given @ weight)[..., None] * (scale / len(weight))
-        return of_x, of_weight, None
+            grad_x += (grad_output @ weight)[..., None] * (inverse_rms / len(weight))
+        return grad_x, grad_weight, None
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        ctx.save_for_backward(both)
-        gate, up = both.chunk(2, dim=-1)
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, given: Tensor) -> Tensor:
-        (both,) = ctx.saved_tensors
-        of_both = torch.empty_like(both)
-        (gate, up), (of_gate, of_up) = both.chunk(2, dim=-1), of_both.chunk(2, dim=-1)
-        torch.mul(given, F.silu(gate), out=of_up)
-        torch.ops.aten.silu_backward(given * up, gate, grad_input=of_gate)
-        return of_both
+    def backward(ctx: Any, grad_output: Tensor) -> Tensor:
+        (gate_up,) = ctx.saved_tensors
+        grad_gate_up = torch.empty_like(gate_up)
+        (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=-1), grad_gate_up.chunk(2, dim=-1)
+        torch.mul(grad_output, F.silu(gate), out=grad_up)
+        torch.ops.aten.silu_backward(grad_output * up, gate, grad_input=grad_gate)
+        return grad_gate_up
