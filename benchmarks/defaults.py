@@ -17,9 +17,10 @@ from tabulate import tabulate
 from foredraft.data.prompts.evaluation import read_prompts
 from foredraft.inference.engine import Engine, numbered_requests
 from foredraft.inference.evaluation import metrics
+from foredraft.inference.evaluation.sweep import replay_points
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request
-from foredraft.inference.replay import BATCH_SIZE, replay
+from foredraft.inference.replay import BATCH_SIZE
 from foredraft.inference.settings import DecodeSettings, EvalSettings
 from foredraft.models.formats.checkpoint import Checkpoint, save_drafter
 
@@ -47,7 +48,7 @@ def write_useless(checkpoint: str, folder: Path, keeps_profile: bool) -> str:
     """Random weights. With the trained drafter's profile it stands for one that meets text unlike its validation's."""
     trained = Checkpoint(checkpoint)
     torch.manual_seed(0)
-    drafter = trained.kind(trained.settings, trained.target, trained.found.vocabulary)
+    drafter = trained.kind(trained.settings, trained.target, trained.manifest.vocabulary)
     drafter.profile = trained.profile if keeps_profile else None
     save_drafter(drafter, folder, {}, {})
     return str(folder)
@@ -68,26 +69,18 @@ def report_speed(engine: Engine, checkpoint: str, requests: list[Request]) -> No
 
 def report_acceptance(engine: Engine, requests: list[Request]) -> None:
     """Under sd, by replay."""
-    ways = {
+    variants = {
         "the drafter alone, K=5": DecodeSettings("sd", 5, copy=False),
         "with copying, K=5": DecodeSettings("sd", 5),
         "with copying, k=auto": engine.plan(DecodeSettings("sd")).settings,
     }
-    engine.inline.drafter.profile = engine.profile
-    replayed: dict[str, list] = {name: [] for name in ways}
     requests = sorted(requests, key=lambda request: len(request.prompt))
-    for first in range(0, len(requests), BATCH_SIZE):
-        answers = finished(
-            engine.run(requests[first : first + BATCH_SIZE], DecodeSettings("ar", batch_size=BATCH_SIZE))
-        )
-        recordings = engine.record(answers)
-        for name, settings in ways.items():
-            replayed[name] += replay(recordings, engine.inline, settings)
+    recorded = finished(engine.run(requests, DecodeSettings("ar", batch_size=BATCH_SIZE)))
     rows = []
-    for name, answers in replayed.items():
-        steady = [answer for answer in answers if not metrics.loops(answer.tokens)]
-        rows.append([name, *map(metrics.tokens_per_round, (answers, steady)), metrics.drafted_per_round(answers)])
-    headings = [f"{len(requests)} prompts", "tokens a round", f"without loops ({len(steady)})", "drafted a round"]
+    for name, answers in zip(variants, replay_points(engine, recorded, list(variants.values())), strict=True):
+        loop_free = [answer for answer in answers if not metrics.loops(answer.tokens)]
+        rows.append([name, *map(metrics.tokens_per_round, (answers, loop_free)), metrics.drafted_per_round(answers)])
+    headings = [f"{len(requests)} prompts", "tokens a round", f"without loops ({len(loop_free)})", "drafted a round"]
     print(tabulate(rows, headings, floatfmt=".3f"), end="\n\n", flush=True)
 
 

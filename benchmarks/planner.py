@@ -27,7 +27,7 @@ from foredraft.inference.evaluation import metrics
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request
 from foredraft.inference.planner.hardware_profile import read_hardware
-from foredraft.inference.planner.inputs import ASSUMED, read_models
+from foredraft.inference.planner.inputs import ASSUMED_CURVES, read_models
 from foredraft.inference.planner.scenario import Scenario
 from foredraft.inference.planner.settings import PlanSettings
 from foredraft.inference.planner.shapes import shape_of
@@ -72,7 +72,7 @@ def engine(arguments):
             texts = TEXTS[: 2 if lists else max(count, batch)]
             prompts = [encode_prompt(running.source, "\n".join([*TEXTS * lists, text])) for text in texts]
             requests = [Request(prompt, length, running.source.stop_tokens) for prompt in prompts]
-            running.warm_up([Request(each.prompt, 6) for each in requests], settings)
+            running.warm_up([Request(request.prompt, 6) for request in requests], settings)
             start, elsewhere = perf_counter(), others_seconds()
             answers = finished(running.run(requests, settings))
             disturbance = (others_seconds() - elsewhere) / (perf_counter() - start)
@@ -89,20 +89,18 @@ def engine(arguments):
 def others_seconds():
     """The processor time of all but us and our speculator, which would spoil a timing."""
     times, ours = psutil.cpu_times(), [psutil.Process(), *psutil.Process().children()]
-    return times.user + times.nice + times.system - sum(sum(each.cpu_times()[:2]) for each in ours)
+    return times.user + times.nice + times.system - sum(sum(process.cpu_times()[:2]) for process in ours)
 
 
 def service(arguments):
     """Rounds a second of all verifiers. Those of the load test replay 128 tokens each, and sleep for a verification."""
-    hardware, models = (
-        read_hardware(arguments.profile),
-        read_models(PlanSettings(), arguments.drafter, None, DrafterSettings()),
-    )
+    hardware = read_hardware(arguments.profile)
+    models = read_models(PlanSettings(), arguments.drafter, None, DrafterSettings())
     costs = replace(Scenario(*models[:3], hardware, 42, 128).costs["ssd"], verify=lambda *_: arguments.verify_ms / 1000)
     for row in map(json.loads, Path(arguments.rows).read_text().splitlines()):
         serve = ServeSettings(shrink=row["shrink"] == "true", batch=row["batch"])
         settings = DecodeSettings("ssd", 5, budget=row["budget"], fallback="redraft")
-        expected = Simulation(costs, settings, serve, hardware.speculator.handoff_latency).run(row["verifiers"]).round
+        expected = Simulation(costs, settings, serve, hardware.speculator.handoff_latency, row["verifiers"]).run().round
         case = {key: row[key] for key in ("shrink", "batch", "budget", "verifiers")}
         hits = {"hit rate": row["hit_rate"], "projected hit rate": expected.hit_rate}
         yield case | compare(row["rounds_per_second"], row["verifiers"] / expected.seconds) | hits
@@ -126,7 +124,7 @@ def h100(_):
         ("ar, prompt of 8,000", True, 6.73, seconds("ar", 8000)),
         ("ar, batch 64", True, 9.54, seconds("ar", batch=64)),
         ("sd", True, 8.65, seconds("sd")),
-        ("the target on 8 x 1,024 tokens", True, 220, hardware.device.seconds(target, 8, 1024, 512, scored=1)),
+        ("the target on 8 x 1,024 tokens", True, 220, hardware.device.pass_seconds(target, 8, 1024, 512, scored=1)),
         ("ar, prompt of 2,000", False, 6.40, seconds("ar", 2000)),
         ("ar, prompt of 4,000", False, 6.53, seconds("ar", 4000)),
         ("ar, batch 8", False, 6.77, seconds("ar", batch=8)),
@@ -141,20 +139,17 @@ def paper(_):
     target, drafter = shape_of("Llama-3.1-70B", ""), shape_of("Llama-3.2-1B", "")
     reported, rows = {"ar": 54.7, "sd": 161.8, "ssd": 255.8}, []
     for acceptance in 0.75, 0.8, 0.85, 0.9:
-        curves = replace(ASSUMED, acceptance=(acceptance,), staleness=0)
+        curves = replace(ASSUMED_CURVES, acceptance=(acceptance,), staleness=0)
         costs = Scenario(target, drafter, curves, read_hardware("h100"), 128, 512, devices=4).costs
         settings = {
             "ar": DecodeSettings("ar"),
             "sd": DecodeSettings("sd", 6),
             "ssd": DecodeSettings("ssd", 7, budget=24),
         }
-        rounds = {mode: costs[mode].expect(each, 1) for mode, each in settings.items()}
-        row = {"acceptance": acceptance} | {mode: each.tokens / each.seconds for mode, each in rounds.items()}
-        rows.append(
-            row
-            | {f"{mode} round, ms": 1000 * rounds[mode].seconds for mode in ("sd", "ssd")}
-            | {"hit rate": rounds["ssd"].hit_rate}
-        )
+        rounds = {mode: costs[mode].expect(decode, 1) for mode, decode in settings.items()}
+        row = {"acceptance": acceptance} | {mode: round_.tokens / round_.seconds for mode, round_ in rounds.items()}
+        row |= {f"{mode} round, ms": 1000 * rounds[mode].seconds for mode in ("sd", "ssd")}
+        rows.append(row | {"hit rate": rounds["ssd"].hit_rate})
     rows.append({"acceptance": "the paper"} | reported)
     return [row | {"ssd / sd": row["ssd"] / row["sd"], "ssd / ar": row["ssd"] / row["ar"]} for row in rows]
 
@@ -167,10 +162,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     checks = parser.add_subparsers(required=True)
     for check, *names in (engine, "profile", "drafter"), (service, "profile", "drafter", "rows"), (h100,), (paper,):
-        own = checks.add_parser(check.__name__)
-        own.set_defaults(check=check)
+        subparser = checks.add_parser(check.__name__)
+        subparser.set_defaults(check=check)
         for name in names:
-            own.add_argument(name)
+            subparser.add_argument(name)
     checks.choices["engine"].add_argument("--size", choices=CASES, default="135M")
     checks.choices["service"].add_argument("--verify-ms", type=float, default=10)
     arguments, rows = parser.parse_args(), []

@@ -1,18 +1,19 @@
 """The comparison of trained drafters, as `foredraft compare` runs it and as Python calls it."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 from foredraft.conf.schema import Config
 from foredraft.data.prompts.evaluation import read_prompts
+from foredraft.inference.evaluation.arm_metrics import summarize_comparison
 from foredraft.inference.evaluation.arms import find_arms, find_targets, label_arms
 from foredraft.inference.evaluation.compare import Comparison
-from foredraft.inference.evaluation.report.comparison import render_comparison, summarize_comparison
-from foredraft.models.common.files import atomic, set_aside, sole_writer, write_json
+from foredraft.inference.evaluation.report.comparison import render_comparison
+from foredraft.inference.evaluation.report.result_files import ResultFiles
+from foredraft.models.common.files import sole_writer
 from foredraft.stages import out_folder
 
-log = logging.getLogger(__name__)
+FILES = ResultFiles("comparison", "comparison.html")
 
 
 def compare(config: Config) -> dict[str, Any]:
@@ -25,14 +26,10 @@ def compare(config: Config) -> dict[str, Any]:
     comparisons = [_comparison(config, runs, target, labels) for target in config.compare.targets or find_targets(arms)]
     with sole_writer(out):
         points = [point for comparison in comparisons for point in comparison.run()]
-        found = {"target": comparisons[-1].source.name, "budget": config.decode.budget}
-        found |= summarize_comparison(points, config.compare.baseline)
-        set_aside(out, ["comparison.json", "comparison.html"])
-        write_json(out / "comparison.json", found)
-        with atomic(out / "comparison.html") as partial:
-            partial.write_text(render_comparison(found), encoding="utf-8")
-    log.info("The plots are in %s", out / "comparison.html")
-    return found
+        results = {"target": comparisons[-1].source.name, "budget": config.decode.budget}
+        results |= summarize_comparison(points, config.compare.baseline)
+        FILES.write(out, results, render_comparison)
+    return results
 
 
 def _comparison(config: Config, runs: list[str], target: str, labels: dict[str, str]) -> Comparison:

@@ -11,11 +11,12 @@ import tiny
 from foredraft import cli, study
 from foredraft.conf.schema import Config
 from foredraft.inference.evaluation import compare, metrics
+from foredraft.inference.evaluation.arm_metrics import summarize_comparison
 from foredraft.inference.evaluation.arms import find_arms
-from foredraft.inference.evaluation.compare import WAYS, CompareSettings
-from foredraft.inference.evaluation.report.comparison import summarize_comparison
+from foredraft.inference.evaluation.compare import VARIANTS, CompareSettings
+from foredraft.inference.evaluation.sweep import sweep_points
 from foredraft.inference.replay import OracleSpeculator, record, replay
-from foredraft.inference.settings import DecodeSettings, EvalSettings
+from foredraft.inference.settings import DecodeSettings, EvalSettings, SweepSettings
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import save_drafter
@@ -23,6 +24,11 @@ from foredraft.models.settings import TargetSettings
 from foredraft.stages import evaluate
 
 ARMS = sorted(path.stem for path in (Path(__file__).parent.parent / "conf" / "arm").glob("*.yaml"))
+RULE = {"_target_": f"{__name__}.unlikeliest_first"}
+
+
+def unlikeliest_first(guesses, profile, settings):
+    return -guesses.log_probs
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +73,27 @@ def test_compare_gives_the_live_engines_figures_and_measures_nothing_twice(runs,
     assert (row["sd"], row["ssd"], row["hit_rate"]) == pytest.approx(expected)
     assert 0 < row["feed_seconds"] < row["seconds"]
     assert "mtp-7" in (tmp_path / "comparison.html").read_text()
+    assert (tmp_path / "tables/comparison-arms.csv").read_text().count('"mtp-7"') == 4
+    assert "mtp-7" in (tmp_path / "plots/comparison-k3-t1.svg").read_text()
     monkeypatch.setattr(compare, "Engine", None)
     assert study.compare(config) == found == json.loads((tmp_path / "comparison.json").read_text())
+
+
+def test_geometric_is_replayed_once_and_a_users_rule_is_replayed_anew(runs, tmp_path):
+    config = settings(runs, tmp_path, runs=[str(runs / "mtp-7")], k=[2])
+    config.decode.fanout, config.eval.limit = "geometric", 2
+    (ours,) = study.compare(config)["rows"]
+    assert len(list(tmp_path.glob("replays/counts-*"))) == len(VARIANTS) - 1
+    assert ours["hit_rate"] == ours["geometric_hit_rate"]
+    config.decode.fanout_rule = RULE
+    (users,) = study.compare(config)["rows"]
+    assert users["hit_rate"] != users["geometric_hit_rate"] == ours["hit_rate"]
+
+
+def test_a_sweep_drops_a_users_rule_only_where_it_names_a_fan_out():
+    base = DecodeSettings("ssd", fanout_rule=RULE)
+    assert [point.fanout_rule for point in sweep_points(SweepSettings(k=[2]), base)] == [RULE]
+    assert [point.fanout_rule for point in sweep_points(SweepSettings(fanout=["uniform"]), base)] == [None]
 
 
 def test_a_sweeps_arms_are_named_by_what_differs(source, tmp_path):
@@ -86,7 +111,7 @@ def test_forced_hits_equal_a_budget_that_holds_every_outcome(source, verifier):
     answers = tiny.run(verifier, None, tiny.requests(5), replace(decode, mode="ar"))
     verifier.configure(decode, drafter.taps)
     recordings = [record(verifier, answer.request.prompt, answer.tokens) for answer in answers]
-    forced = replay(recordings, OracleSpeculator(drafter), replace(decode, **WAYS["forced"]))
+    forced = replay(recordings, OracleSpeculator(drafter), replace(decode, **VARIANTS["forced"]))
     assert metrics.hit_rate(forced) == 1
     assert [a.rounds for a in forced] == [a.rounds for a in replay(recordings, LocalSpeculator(drafter), decode)]
     assert [answer.tokens for answer in forced] == [answer.tokens for answer in answers]

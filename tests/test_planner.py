@@ -1,5 +1,6 @@
 """The planner: its formulas against played rounds, its sizes against real modules, and its refusals."""
 
+import csv
 import json
 import re
 import subprocess
@@ -19,7 +20,7 @@ from foredraft.inference.engine import Engine
 from foredraft.inference.evaluation.metrics import summarize
 from foredraft.inference.planner import measuring, probes
 from foredraft.inference.planner.hardware_profile import FIGURES, read_hardware
-from foredraft.inference.planner.inputs import ASSUMED, make_scenario, measured_curves, read_models
+from foredraft.inference.planner.inputs import ASSUMED_CURVES, make_scenario, measured_curves, read_models
 from foredraft.inference.planner.report import format_plan
 from foredraft.inference.planner.settings import PlanSettings
 from foredraft.inference.planner.shapes import BUILT_IN, Shape, shape_of
@@ -67,15 +68,31 @@ def test_the_steady_state_is_that_of_rounds_played_one_by_one(fast):
         tokens += 1 + next((place for place, rate in enumerate(rates) if random.random() > rate), 3)
         hit = random.random() < CURVES.hit_rate(3, 8, origin)
         hits, origin = hits + hit, "hit" if hit else "lookup" if fast else "redraft"
-    assert CURVES.steady(3, 8, fast) == pytest.approx((hits / rounds, tokens / rounds), rel=0.015)
+    assert CURVES.steady_state(3, 8, fast) == pytest.approx((hits / rounds, tokens / rounds), rel=0.015)
 
 
 @pytest.mark.parametrize("batch", [1, 8])
 def test_with_drafting_hidden_the_speed_is_saguaros(batch):
     costs = Costs(CURVES, lambda *_: 1.0, lambda *_: 0.02, wave=64)
-    hit, _ = CURVES.steady(5, 16, fast=False)
+    hit, _ = CURVES.steady_state(5, 16, fast=False)
     tokens = hit * CURVES.tokens(5, "hit") + (1 - hit) * CURVES.tokens(5)
     assert costs.speed(DecodeSettings("ssd"), batch) == pytest.approx(tokens / (hit**batch + (1 - hit**batch) * 1.1))
+
+
+def test_validations_formula_is_the_models_while_drafting_is_hidden():
+    costs = Costs(CURVES, lambda *_: 1.0, lambda *_: 0.02, wave=64)
+    assert costs.uninterrupted_seconds(5, 0.7) == pytest.approx(costs.seconds(DecodeSettings("ssd", 5), 1, 0.7, 2.0))
+
+
+def test_a_drafter_that_needs_one_pass_a_draft_costs_the_same_at_any_k():
+    costs = Costs(CURVES, lambda *_: 1.0, lambda *_: 0.2, wave=64, draft_passes=lambda _: 1)
+    for k in 2, 9:
+        assert costs.expect(DecodeSettings("sd", k), 1).seconds == pytest.approx(1.2)
+        settings = DecodeSettings("ssd", k, glue="fresh", fallback="redraft")
+        expected = costs.expect(settings, 1)
+        assert expected.seconds == pytest.approx(1 + 0.2 * (1 - expected.hit_rate))
+        assert expected.seconds == pytest.approx(costs.uninterrupted_seconds(k, expected.hit_rate))
+        assert Simulation(costs, settings, ServeSettings(), 0.0, 1).run().round == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.parametrize("fallback", ["redraft", "fast"])
@@ -83,14 +100,14 @@ def test_with_drafting_hidden_the_speed_is_saguaros(batch):
 def test_one_simulated_verifier_has_the_formulas_speed(fallback, draft, budget, batch):
     costs = Costs(CURVES, lambda *_: 1.0, lambda *_: draft, wave=16)
     settings = DecodeSettings("ssd", budget=budget, fallback=fallback, batch_size=batch)
-    simulated = Simulation(costs, settings, ServeSettings(), 0.0).run(1).round
+    simulated = Simulation(costs, settings, ServeSettings(), 0.0, 1).run().round
     expected = costs.expect(settings, batch, fallback == "fast")
     assert simulated == pytest.approx(expected, rel=0.1)
 
 
 def test_a_crowded_speculator_shrinks_budgets_and_cannot_outrun_its_own_work():
     costs = Costs(CURVES, lambda *_: 1.0, lambda requests, rows: 0.01 + 0.002 * requests * rows, wave=16)
-    few, many = (Simulation(costs, DecodeSettings("ssd"), ServeSettings(), 0.02).run(count) for count in (2, 128))
+    few, many = (Simulation(costs, DecodeSettings("ssd"), ServeSettings(), 0.02, count).run() for count in (2, 128))
     assert few.budget > many.budget and few.round.hit_rate > many.round.hit_rate and few.busy < many.busy <= 1
     assert many.round.seconds >= 128 * (0.01 + 0.002 * 10) > few.round.seconds
 
@@ -101,11 +118,13 @@ def test_a_config_alone_gives_the_weights_of_the_real_model(tmp_path, family):
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         real = AutoModelForCausalLM.from_config(config).num_parameters()
-    assert shape_of(str(tmp_path), "target.name").weights == pytest.approx(real, rel=0.002)
+    assert shape_of(str(tmp_path), "target.name").params == pytest.approx(real, rel=0.002)
 
 
 def test_built_in_sizes_match_their_names():
-    billions = [(shape.weights - shape.head * (shape.weights < 4e9)) / 1e9 for shape in BUILT_IN]  # small ones are tied
+    billions = [
+        (shape.params - shape.head_params * (shape.params < 4e9)) / 1e9 for shape in BUILT_IN
+    ]  # small ones are tied
     assert billions == pytest.approx([1.24, 3.21, 8.03, 70.6, 405.9, 0.6, 8.19, 32.8, 30.5, 235.1], rel=0.01)
     assert shape_of("meta-llama/Llama-3.1-8B-Instruct", "").name == "Llama-3.1-8B"
 
@@ -123,20 +142,19 @@ def test_a_drafters_shape_has_the_matrices_and_the_cache_of_the_real_one(tmp_pat
         shape, cache = shape_of(source.name, "").drafter(settings), KVCache(drafter.stack)
         matrices = {name: weight for name, weight in drafter.named_parameters() if weight.ndim > 1}
         real = sum(weight.numel() for name, weight in matrices.items() if not re.search(r"embed|\.gate\.", name))
-        assert shape.weights - shape.head == real and shape.taps == len(drafter.taps)
+        assert shape.params - shape.head_params == real and shape.taps == len(drafter.taps)
         cache.reserve(1, 1)
-        assert shape.cached == cache.kv[:, :, :, :, 0].numel()
+        assert shape.kv_per_token == cache.kv[:, :, :, :, 0].numel()
 
 
 def test_a_pass_respects_both_roofs_and_pays_for_being_split():
     device, shape = read_hardware("h100").device, shape_of("Llama-3.1-8B", "")
-    assert 15e9 / device.bandwidth < device.seconds(shape, 1, 1, 0) < 2 * 15e9 / device.bandwidth
-    assert 15e9 * 4096 / device.compute < device.seconds(shape, 512, 8, 0) < 3 * 15e9 * 4096 / device.compute
-    assert 1 < device.seconds(shape, 1, 1, 0) / device.seconds(shape, 1, 1, 0, devices=4) < 4
+    assert 15e9 / device.bandwidth < device.pass_seconds(shape, 1, 1, 0) < 2 * 15e9 / device.bandwidth
+    assert 15e9 * 4096 / device.compute < device.pass_seconds(shape, 512, 8, 0) < 3 * 15e9 * 4096 / device.compute
+    assert 1 < device.pass_seconds(shape, 1, 1, 0) / device.pass_seconds(shape, 1, 1, 0, devices=4) < 4
     sparse = shape_of("Qwen3-30B-A3B", "")
-    assert sparse.touched(1) == pytest.approx(8) and device.seconds(sparse, 1, 8, 0) > 2 * device.seconds(
-        sparse, 1, 1, 0
-    )
+    assert sparse.experts_used(1) == pytest.approx(8)
+    assert device.pass_seconds(sparse, 1, 8, 0) > 2 * device.pass_seconds(sparse, 1, 1, 0)
 
 
 def test_the_default_efficiency_is_the_h100s_and_vendors_figures_are_claims():
@@ -155,6 +173,9 @@ def test_the_plan_is_marked_as_projected_throughout(tmp_path):
     assert all(projected["best"][mode]["speedup"] >= 0.99 * row["speedup"] for mode, row in projected["given"].items())
     devices = projected["scenario"]["devices"]
     assert all(8000 < row["verifiers"] * devices + row["speculators"] <= 8192 for row in projected["fleet"])
+    frontier = csv.DictReader((tmp_path / "tables/plan-frontier.csv").read_text().splitlines())
+    assert [float(row["per_device"]) for row in frontier] == [row["per_device"] for row in projected["frontier"]]
+    assert sorted(path.name for path in (tmp_path / "plots").iterdir()) == ["plan-frontier.svg", "plan-sharing.svg"]
 
 
 def test_it_says_when_ssd_would_lose(tmp_path):
@@ -173,7 +194,8 @@ def test_an_earlier_plan_is_kept(tmp_path):
 def test_the_command_needs_no_arguments(tmp_path):
     done = subprocess.run([sys.executable, "-m", "foredraft", "plan"], cwd=tmp_path, capture_output=True, text=True)
     assert "Projected: ssd would beat sd" in done.stdout and "assumed: acceptance 0.75" in done.stdout
-    assert sorted(path.name for path in tmp_path.glob("runs/quickstart/[!.]*")) == ["plan.html", "plan.json"]
+    written = sorted(path.name for path in tmp_path.glob("runs/quickstart/[!.]*"))
+    assert written == ["plan.html", "plan.json", "plots", "tables"]
 
 
 @pytest.mark.parametrize("curves", [{"acceptance": 0, "miss": 1}, {"acceptance": 1, "miss": 0, "staleness": 1}])
@@ -197,7 +219,7 @@ def test_a_checkpoint_brings_its_profile_and_its_own_evaluation(checkpoints, tmp
     for digest, measured in ("another drafter's", False), (opened.digest, True):
         results = {"modes": {"sd": sd}, "sweep": [], "settings": {"drafter": digest, "decode": asdict(settings)}}
         (tmp_path / "results.json").write_text(json.dumps(results))
-        assert models(name).origin.startswith("measured") == measured
+        assert models(name).curves_origin.startswith("measured") == measured
     assert models(name).curves.tokens(3) == pytest.approx(sd["tokens_per_round"], rel=0.05)
     assert models(name, "Llama-3.1-8B", acceptance=0.9).curves.acceptance == (0.9,)
     assert models(checkpoints["lm"], opened.target.name).drafter.layers == 7
@@ -206,26 +228,29 @@ def test_a_checkpoint_brings_its_profile_and_its_own_evaluation(checkpoints, tmp
 def test_curves_are_recovered_from_an_evaluation_with_a_sweep():
     def row(k, budget):
         return dict(
-            zip(("hit_rate", "tokens_per_round"), CURVES.steady(k, budget, False), strict=True), k=k, budget=budget
+            zip(("hit_rate", "tokens_per_round"), CURVES.steady_state(k, budget, False), strict=True),
+            k=k,
+            budget=budget,
         )
 
     rates = {"conditional": [0.7, 0.5, 0.6, 1.0], "cumulative": [0.7, 0.35, 0.21, 0.21]}
     modes = {"sd": {"rounds": 100, "acceptance_by_position": rates}, "ssd": row(4, 16)}
     sweep = [row(4, 4), row(2, 64), row(4, 16) | {"fanout": "uniform", "hit_rate": 0.1}]
     found = measured_curves(
-        ASSUMED, {"modes": modes, "sweep": sweep, "settings": {"decode": asdict(DecodeSettings("ssd"))}}
+        ASSUMED_CURVES, {"modes": modes, "sweep": sweep, "settings": {"decode": asdict(DecodeSettings("ssd"))}}
     )
     assert found.acceptance == CURVES.acceptance
     assert (found.miss, found.power, found.staleness) == pytest.approx((0.6, 0.7, 0.1), rel=0.01)
 
 
-def test_the_fit_recovers_a_known_machine():
+def test_the_fit_recovers_a_known_machine_despite_an_outlier():
     figures = {"bandwidth": 9e10, "compute": 3e12, "layer_latency": 2e-5, "overlap": 1.5, "cache_share": 0.3}
     machine = replace(read_hardware("h100", figures).device, bandwidth_share=1, compute_share=1)
     timings = [probes.Timing(probe, trial, {}) for probe in probes.CPU_PROBES for trial in probes.TRIALS]
     timings = [each._replace(seconds=measuring._project(machine, each)) for each in timings]
+    timings[1].seconds["verify"] *= 3  # as if another program had run
     cpu = torch.device("cpu")
-    found = measuring.fit_profile(timings, Placement(cpu, cpu), "bfloat16")["measured"]
+    found = measuring.fit_hardware(timings, Placement(cpu, cpu), "bfloat16")["measured"]
     assert {key: found[key] for key in figures} == pytest.approx(figures, rel=0.1)
 
 

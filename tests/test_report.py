@@ -1,14 +1,18 @@
+import csv
 import re
 from dataclasses import asdict
 from html import unescape
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import matplotlib
 import pytest
 
 from foredraft.inference.evaluation import metrics
 from foredraft.inference.evaluation.report.conclusion import conclusion, format_results
+from foredraft.inference.evaluation.report.evaluation_tables import evaluation_tables
 from foredraft.inference.evaluation.report.pages import render_report
+from foredraft.inference.evaluation.report.result_files import ResultFiles
 from foredraft.inference.messages import Answer, Request, Round
 from foredraft.inference.settings import DecodeSettings, EvalSettings
 
@@ -83,12 +87,16 @@ def full():
     )
 
 
+def html(results):
+    return render_report(results).html
+
+
 def lines(results):
     return [" ".join(line.split()) for line in format_results(results).splitlines()]
 
 
-def words(html):
-    return " ".join(unescape(re.sub(r"<[^>]*>", " ", html)).split())
+def words(page):
+    return " ".join(unescape(re.sub(r"<[^>]*>", " ", page)).split())
 
 
 def section(page, name):
@@ -96,8 +104,13 @@ def section(page, name):
 
 
 @pytest.fixture(scope="module")
-def page():
+def report():
     return render_report(full())
+
+
+@pytest.fixture(scope="module")
+def page(report):
+    return report.html
 
 
 def test_main_table_has_figures_intervals_and_hardware():
@@ -105,8 +118,9 @@ def test_main_table_has_figures_intervals_and_hardware():
     assert "ar 100.0 [83.3, 125.0]" in text
     assert "ssd 200.0 [166.7, 250.0] 2.00x [2.00, 2.00] 2.50 [2.50, 2.50] 0.67 [0.67, 0.67]" in text
     assert not re.search("Nothing|Warning|loop|category|Sweep", " ".join(text))
-    page = words(render_report(evaluation()))
+    page = words(html(evaluation()))
     assert "ssd 3 3.0 16 1 core of Z80 + 1 core of Z80" in page
+    assert page.count("acceptance length") == 1
     assert "Loading and compiling took 12.3 s, which the speeds leave out." in page
 
 
@@ -137,7 +151,7 @@ ELSEWHERE = {"k": 3, "tokens_per_round": 1.7, "projected_speedup": 1.3}
         (evaluation({"ar": 100, "sd": 90, "ssd": 95}), "Nothing beats plain decoding (ar) here: ssd comes closest"),
         (
             evaluation(other_runtimes=ELSEWHERE),
-            "a fixed K=3, expect 1.70 tokens a round (acceptance length), and 1.30x",
+            "a fixed K=3, expect 1.70 tokens a round, and 1.30x",
         ),
         (evaluation(other_runtimes=ELSEWHERE | {"projected_speedup": 0.9}), "and no gain (0.90x)"),
         (evaluation(validation={"init_speedup": 1.5, "projected_speedup": 1.51}), "no better than its init"),
@@ -147,7 +161,7 @@ ELSEWHERE = {"k": 3, "tokens_per_round": 1.7, "projected_speedup": 1.3}
 def test_the_text_ends_and_the_page_starts_with_the_conclusion(results, sentence):
     said = conclusion(results)
     assert sentence in " ".join(said) and lines(results)[-len(said) :] == said
-    assert section(render_report(results), "conclusion") == " ".join(said)
+    assert section(html(results), "conclusion") == " ".join(said)
 
 
 def test_an_adapted_drafter_that_gained_is_not_doubted():
@@ -156,7 +170,7 @@ def test_an_adapted_drafter_that_gained_is_not_doubted():
 
 def test_a_lost_speculator_is_warned_of():
     results = evaluation({"ssd": 10}, rounds=[], speculator_lost=True)
-    for shown in format_results(results), render_report(results):
+    for shown in format_results(results), html(results):
         assert "the ssd figures include rounds decoded without it" in shown
 
 
@@ -190,7 +204,7 @@ def test_page_is_self_contained(page):
     ids=["only ar", "only sd on one prompt", "no rounds", "every answer loops"],
 )
 def test_thin_results(results, row, plots):
-    page = render_report(results)
+    page = html(results)
     assert row in " ".join(lines(results)) or "easy to draft" in row
     assert row in words(page)
     assert page.count("<svg") == plots
@@ -201,18 +215,56 @@ def test_users_text_stays_text():
     names = ["007", "1e3", r"$\frac$", "<b>bold</b>", "{{ 6 * 7 }}", "数学", "a\x1b[2J\nb\udc80"]
     group = {"prompts": 1, "modes": measured({"ar": 100}, 1)}
     results = evaluation({"ar": 100}, categories=dict.fromkeys(names, group), target=names[-1], checkpoint=names[3])
-    page = render_report(results)
+    page = html(results)
     for name in [*names[:-1], r"a\x1b[2J\nb\udc80"]:
         assert f"{name} 1 ar 100.0" in section(page, "categories")
     assert "<b>bold" not in page
     assert b"\x1b" not in (page + format_results(results)).encode()
     results["settings"]["eval"]["path"] = names[-1] + names[3]
-    assert "\x1b" not in format_results(results) and "<b>bold" not in render_report(results)
+    assert "\x1b" not in format_results(results) and "<b>bold" not in html(results)
+
+
+def csv_rows(table):
+    return list(csv.DictReader(table.as_csv().splitlines(), quoting=csv.QUOTE_NONNUMERIC))
+
+
+def test_csv_has_plain_numbers_intervals_apart_and_labels_in_every_row(report):
+    ar, _, ssd = csv_rows(report.tables["modes"])
+    summary = full()["modes"]["ssd"]
+    assert (ssd["mode"], ssd["speedup"], ssd["hit_rate"]) == ("ssd", summary["speedup"], 2 / 3)
+    assert [ssd["tokens_per_second_low"], ssd["tokens_per_second_high"]] == summary["intervals"]["tokens_per_second"]
+    assert ar["speedup"] == ar["speedup_low"] == ""
+    assert [row["batch_size"] for row in csv_rows(report.tables["batch_sizes"])] == [1, 1, 4, 4]
+
+
+def test_a_spreadsheet_runs_none_of_the_users_text():
+    formulas, harmless = ["=1+1", "+1", "-1", "@SUM(A1)", " =1"], ["007", 'a,"=b"', "数学"]
+    group = {"prompts": 1, "modes": measured({"ar": 100}, 1)}
+    results = evaluation({"ar": 100}, categories=dict.fromkeys([*formulas, *harmless, "\t=1\n=2\udc80"], group))
+    names = [row["category"] for row in csv_rows(evaluation_tables(results)["categories"])]
+    assert names == [*(f"'{formula}" for formula in formulas), *harmless, r"\t=1\n=2\udc80"]
+
+
+def test_a_command_sets_aside_its_own_earlier_files_and_no_others(report, tmp_path):
+    def contents(folder, pattern):
+        return {path.name: path.read_text() for path in folder.glob(pattern) if path.is_file()}
+
+    ours, theirs = ResultFiles("results", "report.html"), ResultFiles("plan", "plan.html")
+    small = report._replace(tables={"modes": report.tables["modes"]}, plots={})
+    ours.write(tmp_path, {"run": 1}, lambda _: report)
+    first = contents(tmp_path, "**/*")
+    theirs.write(tmp_path, {"run": 2}, lambda _: small)
+    ours.write(tmp_path, {"run": 3}, lambda _: small)
+    assert contents(tmp_path / "earlier/1", "**/*") == first and len(first) == 2 + 8 + 7
+    assert sorted(contents(tmp_path, "*/*")) == ["plan-modes.csv", "results-modes.csv"]
+    assert (ours.read(tmp_path), theirs.read(tmp_path)) == ({"run": 3}, {"run": 2})
+    plot = ElementTree.parse(tmp_path / "earlier/1/plots/results-speed.svg").getroot()
+    assert plot.tag == "{http://www.w3.org/2000/svg}svg" and "150.0" in plot.itertext()
 
 
 def test_the_users_matplotlib_settings_neither_matter_nor_change():
     results = evaluation({"ar": 100})
     with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
-        page = render_report(results)
+        page = html(results)
         assert matplotlib.rcParams["font.size"] == 30
-    assert page == render_report(results)
+    assert page == html(results)

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from foredraft.data.stage import answer_seed
+from foredraft.data.shards import answer_seed
+from foredraft.inference.auto.cost_model import Costs, Curves
 from foredraft.inference.auto.profile import Fitted, fit_profile
 from foredraft.inference.evaluation.metrics import hit_rate, tokens_per_round
 from foredraft.inference.replay import Recording
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speedups.apply import speed_up
-from foredraft.models.drafter import Profile, TrainableDrafter
+from foredraft.models.drafter import ASSUMED_PROFILE, Profile, TrainableDrafter
 from foredraft.models.targets.fused import weight_bytes
 from foredraft.train.feed import Feed
 
@@ -46,11 +47,13 @@ def validation_figures(fitted: Fitted, drafter: TrainableDrafter, k: int) -> dic
 
 
 def pass_cost(drafter: TrainableDrafter) -> float:
-    """A pass of the drafter, in passes of the target. By the weights that each reads, because no clock may decide."""
-    weights = sum(each.numel() for each in drafter.parameters()) - drafter.embedding.weight.numel()
+    """A pass of the drafter, in passes of the target. By weight counts, so that a run's choice is repeatable."""
+    weights = sum(weight.numel() for weight in drafter.parameters()) - drafter.embedding.weight.numel()
     return weights / (weight_bytes(drafter.source, torch.float32) / torch.float32.itemsize)
 
 
 def projected_speedup(tokens: float, hits: float, k: int, cost: float) -> float:
-    """Of ssd over ar. A hit waits only if the glue and the branches outlast the verification; a miss for K passes."""
-    return tokens / (hits * max(1, (k + 2) * cost) + (1 - hits) * (1 + k * cost))
+    """Of ssd over ar, where a pass of the target takes 1 and a pass of the drafter `cost`."""
+    curves = Curves.of(ASSUMED_PROFILE)  # not read: tokens and hits were replayed
+    costs = Costs(curves, verify=lambda *_: 1.0, draft=lambda *_: cost, wave=1)
+    return tokens / costs.uninterrupted_seconds(k, hits)

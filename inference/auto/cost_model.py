@@ -1,12 +1,11 @@
-"""What a round yields and costs. The engine times passes to fill in `auto`; the planner projects them."""
+"""What a round yields and costs. `auto` feeds it timed passes, the planner projected ones, validation weight counts."""
 
 import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, pairwise
-from operator import mul
+from itertools import pairwise
 from typing import NamedTuple
 
 from foredraft.inference.settings import DecodeSettings
@@ -22,12 +21,16 @@ def free(requests: int, rows: int) -> float:
     return 0.0
 
 
+def one_pass_per_token(k: int) -> int:
+    return k
+
+
 @dataclass(frozen=True)
 class Curves:
-    """How drafts and guesses fare. A drafter's `Profile` holds the simplest case."""
+    """Acceptance and hit rates. A draft's `origin` is a `redraft`, a `hit` or the n-gram `lookup`."""
 
     acceptance: tuple[float, ...]  # by position, given that those before were accepted; the last stands for the rest
-    miss: float  # F guesses at one node miss the bonus token with chance miss * F ** -power
+    miss: float  # F guesses at one node miss the bonus token with probability miss * F ** -power
     power: float
     lookup_acceptance: float
     staleness: float = 0.0  # the share of acceptance that a hit's draft loses, by starting deeper
@@ -37,35 +40,40 @@ class Curves:
         acceptance = profile.copying_acceptance if copy and profile.copying_acceptance else (profile.acceptance,)
         return cls(acceptance, profile.miss, profile.power, profile.lookup_acceptance)
 
-    def reached(self, k: int, origin: str) -> list[float]:
-        """The chance of getting to each node, for a draft from a `redraft`, a `hit` or the `lookup`."""
+    def reach_probs(self, k: int, origin: str) -> list[float]:
+        """The probability that at least 0, 1, ... K tokens are accepted."""
         rates = (self.lookup_acceptance,) if origin == "lookup" else self.acceptance
-        kept = 1 - self.staleness if origin == "hit" else 1
-        return list(accumulate((kept * rates[min(place, len(rates) - 1)] for place in range(k)), mul, initial=1.0))
+        discount = 1 - self.staleness if origin == "hit" else 1
+        probs = [1.0]
+        for position in range(k):
+            rate = discount * rates[min(position, len(rates) - 1)]
+            probs.append(probs[-1] * rate)
+        return probs
 
     def tokens(self, k: int, origin: str = "redraft") -> float:
-        return sum(self.reached(k, origin))
+        return sum(self.reach_probs(k, origin))
 
     def hit_rate(self, k: int, budget: int, origin: str = "redraft") -> float:
         """With each guess spent where it gains most."""
         return _hit_rate(self, k, budget, origin)
 
-    def steady(self, k: int, budget: int, fast: bool) -> tuple[float, float]:
+    def steady_state(self, k: int, budget: int, fast: bool) -> tuple[float, float]:
         """The hit rate and tokens a round of ssd, where each round's draft comes from the outcome before it."""
         fallback = "lookup" if fast else "redraft"
-        again, anew = self.hit_rate(k, budget, "hit"), self.hit_rate(k, budget, fallback)
-        hit = anew / (1 - again + anew) if anew else 0.0
+        after_hit, after_miss = self.hit_rate(k, budget, "hit"), self.hit_rate(k, budget, fallback)
+        hit = after_miss / (1 - after_hit + after_miss) if after_miss else 0.0
         return hit, hit * self.tokens(k, "hit") + (1 - hit) * self.tokens(k, fallback)
 
 
 @lru_cache(4096)
 def _hit_rate(curves: Curves, k: int, budget: int, origin: str) -> float:
-    ends = [here - beyond for here, beyond in pairwise([*curves.reached(k, origin), 0])]
-    missed = [1.0] + [curves.miss * guesses**-curves.power for guesses in range(1, budget + 1)]
+    end_probs = [here - beyond for here, beyond in pairwise([*curves.reach_probs(k, origin), 0])]
+    miss_probs = [1.0] + [curves.miss * guesses**-curves.power for guesses in range(1, budget + 1)]
     if origin == "lookup":  # the drafter's best token was not sent, so it is one more guess, and the likeliest
-        wrong = min((1 - curves.acceptance[0]) / (1 - curves.lookup_acceptance), 1)
-        missed = [1.0] + [wrong * chance for chance in missed[:-1]]
-    return sum(heapq.nlargest(budget, (end * (before - after) for end in ends for before, after in pairwise(missed))))
+        best_is_wrong = min((1 - curves.acceptance[0]) / (1 - curves.lookup_acceptance), 1)
+        miss_probs = [1.0] + [best_is_wrong * prob for prob in miss_probs[:-1]]
+    gains = (end * (before - after) for end in end_probs for before, after in pairwise(miss_probs))
+    return sum(heapq.nlargest(budget, gains))
 
 
 class Expected(NamedTuple):
@@ -78,28 +86,30 @@ class Expected(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
-    """Saguaro's speed-up formula, extended by the anytime cache."""
+    """Saguaro's speed-up formula, extended to a verdict that interrupts the drafting of branches."""
 
     curves: Curves
     verify: Timer
     draft: Timer
-    wave: int
+    wave: int  # branches drafted as one batch
     repair: Timer | None = None  # None: it takes as long as any other pass of the drafter
     guess: Timer = free  # choosing outcomes, over (requests, nodes)
     link: Timer = free  # one message each way, over (requests, tokens)
     reads_taps: bool = True
+    draft_passes: Callable[[int], int] = one_pass_per_token  # for a draft of depth K; a block drafter needs 1
 
     def repairing(self, settings: DecodeSettings, batch: int) -> float:
+        """Updating the drafter's cache with a verdict's taps. It is also a redraft's first pass."""
         return (self.repair or self.draft)(batch, settings.depth + 1)
 
     def redrafting(self, settings: DecodeSettings, batch: int) -> float:
-        """After the repair, which gives the first token."""
-        return (settings.depth - 1) * self.draft(batch, settings.width)
+        """The passes that follow the repair."""
+        return (self.draft_passes(settings.depth) - 1) * self.draft(batch, settings.width)
 
     def guessing(self, settings: DecodeSettings, batch: int, carried: float = 1.0) -> float:
-        """The glue, and the choice of outcomes. `carried` is the chance that all drafts come with their states."""
-        unrolls = self.reads_taps * (1 if settings.glue == "fresh" else 1 - carried)
-        passes = 1 + unrolls * (settings.depth - 1)
+        """The glue, and the choice of outcomes. `carried` is the probability that all drafts come with their states."""
+        unroll_prob = self.reads_taps * (1 if settings.glue == "fresh" else 1 - carried)
+        passes = 1 + unroll_prob * (self.draft_passes(settings.depth) - 1)
         return passes * self.draft(batch, settings.size) + self.guess(batch, settings.size + 1)
 
     def expect(self, settings: DecodeSettings, batch: int, fast: bool = False) -> Expected:
@@ -108,7 +118,7 @@ class Costs:
         if settings.mode == "sd":
             tokens = self.curves.tokens(settings.depth)
             return Expected(tokens, self.seconds(settings, batch, 0.0, tokens))
-        hit, tokens = self.curves.steady(settings.depth, int(settings.budget), fast)
+        hit, tokens = self.curves.steady_state(settings.depth, int(settings.budget), fast)
         return Expected(tokens, self.seconds(settings, batch, hit, tokens, fast), hit)
 
     def seconds(self, settings: DecodeSettings, batch: int, hit: float, tokens: float, fast: bool = False) -> float:
@@ -117,25 +127,40 @@ class Costs:
         if settings.mode == "sd":
             return verify + repair + self.redrafting(settings, batch)
         verify += self.link(batch, math.ceil(tokens))
-        slack = verify - self.guessing(settings, batch, hit**batch if fast else 1)
-        after_hits, after_miss = (self._wait(settings, batch, hit, left) for left in (slack - repair, slack))
+        all_hit = hit**batch
+        slack = verify - self.guessing(settings, batch, all_hit if fast else 1)
+        wait_after_hits = self._branch_wait(settings, batch, hit, slack - repair)
         if fast:
-            return verify + after_hits
+            return verify + wait_after_hits
         # A miss redrafts only its own row, but the whole batch waits for it. The next glue then needs no repair.
-        backup = repair + self.redrafting(settings, max(1, round(batch * (1 - hit))))
-        return verify + hit**batch * after_hits + (1 - hit**batch) * (backup + after_miss)
+        redraft = repair + self.redrafting(settings, max(1, round(batch * (1 - hit))))
+        wait_after_miss = self._branch_wait(settings, batch, hit, slack)
+        return verify + all_hit * wait_after_hits + (1 - all_hit) * (redraft + wait_after_miss)
 
-    def _wait(self, settings: DecodeSettings, batch: int, hit: float, slack: float) -> float:
+    def uninterrupted_seconds(self, k: int, hit: float) -> float:
+        """A round of ssd for one chain, by Saguaro's formula alone: a hit waits until all branches are drafted."""
+        verify, step, passes = self.verify(1, k + 1), self.draft(1, 1), self.draft_passes(k)
+        drafting_ahead = (passes + 2) * step  # the repair and the glue come first
+        return hit * max(verify, drafting_ahead) + (1 - hit) * (verify + passes * step)
+
+    def _branch_wait(self, settings: DecodeSettings, batch: int, hit: float, slack: float) -> float:
         """How long a verdict that comes `slack` after the glue waits for the pass under way, and for its branch."""
         k, budget, wave = settings.depth, int(settings.budget), settings.wave(self.wave)
+        passes = self.draft_passes(k)
         step = self.draft(batch, min(budget, wave) * settings.width)
-        if slack >= step * k * math.ceil(budget / wave):
+        if slack >= step * passes * math.ceil(budget / wave):
             return 0.0
-        waves, steps = divmod(math.ceil(max(slack, 0) / step), k)
-        shares = [self.curves.hit_rate(k, min(count * wave, budget)) for count in (waves, waves + 1, budget)]
-        drafted, begun = ((1 - hit + hit * share / (shares[-1] or 1)) ** batch for share in shares[:2])
-        passes = (begun - drafted) * (k - steps) + (1 - begun) * k
-        return (step / 2 if slack > 0 else -slack) + passes * self.draft(batch, settings.width)
+
+        def covered_by(waves: int) -> float:
+            """The probability that no request needs a branch beyond these waves."""
+            within = self.curves.hit_rate(k, min(waves * wave, budget))
+            return (1 - hit + hit * within / (self.curves.hit_rate(k, budget) or 1)) ** batch
+
+        waves_done, passes_done = divmod(math.ceil(max(slack, 0) / step), passes)
+        drafted, begun = covered_by(waves_done), covered_by(waves_done + 1)
+        passes_left = (begun - drafted) * (passes - passes_done) + (1 - begun) * passes
+        under_way = step / 2 if slack > 0 else -slack
+        return under_way + passes_left * self.draft(batch, settings.width)
 
     def speed(self, settings: DecodeSettings, batch: int, fast: bool = False) -> float:
         """Tokens a second for each request."""
@@ -146,17 +171,21 @@ class Costs:
         self, settings: DecodeSettings, ks: Sequence[int] = KS, budgets: Sequence[int] = BUDGETS
     ) -> DecodeSettings:
         """Of all that are within 1% of the fastest, the least K and budget."""
-        ks = ks if settings.k == "auto" else [settings.depth]
-        budgets = [int(settings.budget)] if settings.budget != "auto" else budgets if settings.mode == "ssd" else [1]
+        if settings.k != "auto":
+            ks = [settings.depth]
+        if settings.budget != "auto":
+            budgets = [int(settings.budget)]
+        elif settings.mode != "ssd":
+            budgets = [1]
         options = [replace(settings, k=k, budget=budget) for k in ks for budget in budgets]
         speeds = [self.speed(option, settings.batch_size, settings.fallback == "fast") for option in options]
         return next(option for option, speed in zip(options, speeds, strict=True) if speed >= 0.99 * max(speeds))
 
     def fast_from(self, settings: DecodeSettings) -> int | None:
-        """The batch size from which answering at once beats redrafting, among powers of two and the largest."""
-        sizes = sorted({2**power for power in range(1, settings.batch_size.bit_length())} | {settings.batch_size})
+        """The batch size from which the fast fallback beats redrafting, among powers of two and the largest."""
+        sizes = {2**power for power in range(1, settings.batch_size.bit_length())} | {settings.batch_size}
         switch = None
-        for size in reversed(sizes):
+        for size in sorted(sizes, reverse=True):
             if self.speed(settings, size, fast=True) <= self.speed(settings, size):
                 break
             switch = size

@@ -2,33 +2,38 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from foredraft.inference.engine import Engine, numbered_requests
 from foredraft.inference.evaluation import metrics
+from foredraft.inference.evaluation.recorded_answers import RecordedAnswers
+from foredraft.inference.evaluation.sweep import settings_grid
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Answer, Prompt
-from foredraft.inference.replay import BATCH_SIZE, OracleSpeculator, Recording, replay
+from foredraft.inference.replay import BATCH_SIZE
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.common.files import read_json, write_json
 from foredraft.models.common.hardware import choose_dtype, pick_device
 from foredraft.models.common.progress import progress
-from foredraft.models.errors import ForedraftError, require
+from foredraft.models.errors import require
 from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.models.settings import TargetSettings
 
-# The ways in which each drafter is replayed. `forced` is ssd with every round a hit.
-WAYS: dict[str, dict[str, Any]] = {
+# Each drafter is replayed with each of these changes to the settings. `forced` is ssd with every round a hit.
+VARIANTS: dict[str, dict[str, Any]] = {
     "sd": {"mode": "sd"},
     "ssd": {"mode": "ssd"},
-    "geometric": {"mode": "ssd", "fanout": "geometric"},
-    "forced": {"mode": "ssd", "fanout": "uniform", "budget": 1},
+    "geometric": {"mode": "ssd", "fanout": "geometric", "fanout_rule": None},
+    "forced": {"mode": "ssd", "fanout": "uniform", "fanout_rule": None, "budget": 1},
 }
+# The decode settings that a stored replay depends on, beside those of its answers.
+DRAFTING = ("mode", "k", "width", "nodes", "budget", "glue", "fanout", "fanout_rule", "copy", "cutoffs", "leaf_cutoffs")
 RELEASE = version("foredraft")  # another may draft or guess differently
 
 
@@ -43,7 +48,7 @@ class CompareSettings:
 
 @dataclass
 class Comparison:
-    """On one target. Each replay is stored in `out` under all that it depends on, so only what is new is measured."""
+    """On one target. Each replay is stored in `out` under a hash of its inputs, so only what is new is measured."""
 
     arms: dict[str, list[Checkpoint]]
     prompts: list[Prompt]
@@ -58,117 +63,89 @@ class Comparison:
         require(baseline in (None, *self.arms), "compare.baseline", baseline, f"one of {', '.join(self.arms)}")
         require(decode.budget != "auto", "decode.budget", "auto", "a number, to compare")
         require(decode.sampler == "shared", "decode.sampler", decode.sampler, "shared: compare replays fixed answers")
-        fixed = replace(decode, mode="ar", fallback="redraft", batch_size=max(decode.batch_size, BATCH_SIZE))
-        values = product(self.settings.temperature or [decode.temperature], self.settings.k or [decode.depth])
-        try:
-            self.points = [replace(fixed, temperature=float(temperature), k=k) for temperature, k in values]
-        except ForedraftError as error:
-            raise ForedraftError(f"in compare.k or compare.temperature, {error}") from error
-        self.source = next(iter(self.arms.values()))[0].target
+        base = replace(decode, mode="ar", fallback="redraft", batch_size=max(decode.batch_size, BATCH_SIZE))
+        temperatures = [float(value) for value in self.settings.temperature or [decode.temperature]]
+        values: dict[str, list[Any]] = {"temperature": temperatures, "k": self.settings.k or [decode.depth]}
+        self.points = settings_grid(base, values, "compare.k or compare.temperature")
+        self.runs = [run for arm in self.arms.values() for run in arm]
+        self.source = self.runs[0].target
         self._dtype = choose_dtype(decode.dtype, pick_device(self.target.device, "target.device"))
-        self._asked = _digest(self.source.identity(), [prompt.tokens for prompt in self.prompts])
-        self._recorded: tuple[Any, list[Recording]] = None, []
+        self._inputs_digest = _digest(self.source.identity(), [prompt.tokens for prompt in self.prompts])
+        self._recorded: dict[Path, RecordedAnswers] = {}  # only the latest, since taps are large
 
     def run(self) -> list[dict[str, Any]]:
-        """What `contrast` takes: for each point and arm, each run's counts by prompt."""
-        runs = [run for arm in self.arms.values() for run in arm]
-        with progress("compare", len(runs) * len(self.points) * len(WAYS), "replay") as bar:
-            for temperature, run in product(dict.fromkeys(point.temperature for point in self.points), runs):
-                wanted = [(point, way) for point in self.points if point.temperature == temperature for way in WAYS]
-                for _ in self.measure(run, wanted):
-                    bar.update()
-        return [
-            {
-                "target": self.source.name,
-                "k": point.k,
-                "temperature": point.temperature,
-                "loops": [metrics.loops(answer) for answer in read_json(self._answers(point))],
-                "runs": {name: [_training(run) for run in arm] for name, arm in self.arms.items()},
-                "counts": {
-                    name: [{way: read_json(self._counts(run, point, way)) for way in WAYS} for run in arm]
-                    for name, arm in self.arms.items()
-                },
-            }
-            for point in self.points
-        ]
+        """What `summarize_comparison` takes: for each point and arm, each run's counts by prompt."""
+        with progress("compare", len(self.runs) * len(self.points) * len(VARIANTS), "replay") as bar:
+            for temperature in dict.fromkeys(point.temperature for point in self.points):
+                points = [point for point in self.points if point.temperature == temperature]
+                for run in self.runs:
+                    self._replay_missing(run, points, bar)
+        return [self._read_point(point) for point in self.points]
 
-    def measure(self, run: Checkpoint, wanted: list[tuple[DecodeSettings, str]]) -> Iterator[None]:
-        engine = None
-        for point, way in wanted:
-            if not (path := self._counts(run, point, way)).exists():
-                target = replace(self.target, name=self.source.name)
-                engine = engine or Engine(run.weights.name, replace(point, mode="sd"), target)
-                engine.inline.drafter.profile = engine.profile
-                speculator = OracleSpeculator(engine.inline.drafter) if way == "forced" else engine.inline
-                answers = replay(self.recordings(engine, run, point), speculator, replace(point, **WAYS[way]))
-                write_json(path, _count(answers))
-            yield
+    def _replay_missing(self, run: Checkpoint, points: list[DecodeSettings], bar: tqdm) -> None:
+        """Variants that come to the same settings have the same file, and are replayed once."""
+        wanted = list(product(points, VARIANTS))
+        by_path = {self._counts_path(run, point, variant): (point, variant) for point, variant in wanted}
+        missing = {path: job for path, job in by_path.items() if not path.exists()}
+        bar.update(len(wanted) - len(missing))
+        if not missing:
+            return
+        target = replace(self.target, name=self.source.name)
+        with Engine(run.weights.name, replace(points[0], mode="sd"), target) as engine:
+            recorded = self._recorded_answers(engine, points[0])
+            for path, (point, variant) in missing.items():
+                answers = recorded.replay(engine, replace(point, **VARIANTS[variant]), force_hits=variant == "forced")
+                by_depth = metrics.acceptance_by_depth(metrics.all_rounds(answers))
+                write_json(path, metrics.counts_by_answer(answers) | {"by_depth": by_depth})
+                bar.update()
 
-    def recordings(self, engine: Engine, run: Checkpoint, point: DecodeSettings) -> list[Recording]:
-        path = self._answers(point)
-        if self._recorded[0] != (path, run.taps):
+    def _recorded_answers(self, engine: Engine, point: DecodeSettings) -> RecordedAnswers:
+        path = self._answers_path(point)
+        if path not in self._recorded:
             requests = numbered_requests(self.source, self.prompts, point.max_new_tokens, self.seed)
             if not path.exists():
                 order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
-                found = finished(engine.run([requests[index] for index in order], point))
-                write_json(path, [answer.tokens for _, answer in sorted(zip(order, found, strict=True))])
-            self._recorded = (
-                (path, run.taps),
-                [
-                    recording._replace(taps=recording.taps.cpu())
-                    for index, (request, tokens) in enumerate(zip(requests, read_json(path), strict=True))
-                    for recording in engine.record([Answer(index, request, tokens)])
-                ],
-            )
-        return self._recorded[1]
+                answers = finished(engine.run([requests[index] for index in order], point))
+                write_json(path, [answer.tokens for _, answer in sorted(zip(order, answers, strict=True))])
+            answers = [Answer(index, requests[index], tokens) for index, tokens in enumerate(read_json(path))]
+            self._recorded = {path: RecordedAnswers(answers)}
+        return self._recorded[path]
 
-    def _answers(self, point: DecodeSettings) -> Path:
+    def _read_point(self, point: DecodeSettings) -> dict[str, Any]:
+        def counts(run: Checkpoint) -> dict[str, Any]:
+            return {variant: read_json(self._counts_path(run, point, variant)) for variant in VARIANTS}
+
+        return {
+            "target": self.source.name,
+            "k": point.k,
+            "temperature": point.temperature,
+            "loops": [metrics.loops(tokens) for tokens in read_json(self._answers_path(point))],
+            "runs": {name: [_cost_and_speed(run) for run in arm] for name, arm in self.arms.items()},
+            "counts": {name: [counts(run) for run in arm] for name, arm in self.arms.items()},
+        }
+
+    def _answers_path(self, point: DecodeSettings) -> Path:
         sampling = point.temperature, point.top_k, point.top_p, point.max_new_tokens, self._dtype, self.seed
-        return self._file("answers", self._asked, sampling)
+        return self.out / "replays" / f"answers-{_digest(self._inputs_digest, sampling)}.json"
 
-    def _counts(self, run: Checkpoint, point: DecodeSettings, way: str) -> Path:
-        used = replace(point, **WAYS[way])
-        drafting = (
-            used.k,
-            used.width,
-            used.nodes,
-            used.budget,
-            used.glue,
-            used.fanout,
-            used.copy,
-            used.cutoffs,
-            used.leaf_cutoffs,
-            way,
-            RELEASE,
-        )
-        return self._file("counts", self._answers(point).name, run.digest, drafting)
-
-    def _file(self, kind: str, *identity: Any) -> Path:
-        return self.out / "replays" / f"{kind}-{_digest(*identity)}.json"
+    def _counts_path(self, run: Checkpoint, point: DecodeSettings, variant: str) -> Path:
+        settings = replace(point, **VARIANTS[variant])
+        drafting = [getattr(settings, key) for key in DRAFTING]
+        digest = _digest(self._answers_path(point).name, run.digest, drafting, variant == "forced", RELEASE)
+        return self.out / "replays" / f"counts-{digest}.json"
 
 
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
-def _count(answers: list[Answer]) -> dict[str, Any]:
-    rounds = [answer.rounds for answer in answers]
-    return {
-        "tokens": [sum(each.accepted + 1 for each in own) for own in rounds],
-        "rounds": [len(own) for own in rounds],
-        "hits": [sum(each.hit is True for each in own) for own in rounds],
-        "outcomes": [sum(each.hit is not None for each in own) for own in rounds],
-        "by_depth": metrics.acceptance_by_depth([each for own in rounds for each in own]),
-    }
-
-
-def _training(run: Checkpoint) -> dict[str, Any]:
-    """What the run's own folder says of its cost and, if it was evaluated there on this target, of its speed."""
-    summary, results = (run.folder.parent / name for name in ("train/summary.json", "results.json"))
+def _cost_and_speed(run: Checkpoint) -> dict[str, Any]:
+    """From the run's folder: its steps and training time and, if it was evaluated there on this target, its speed."""
+    summary, results = run.folder.parent / "train" / "summary.json", run.folder.parent / "results.json"
     trained = read_json(summary) if summary.exists() else {}
     evaluated = read_json(results) if results.exists() else {}
     settings = evaluated.get("settings", {})
     same = settings.get("drafter") == run.digest and settings["target"].items() <= run.target.identity().items()
     modes = evaluated["modes"] if same else {}
-    figures = {f"{mode}_speed": modes[mode]["tokens_per_second"] for mode in ("sd", "ssd") if mode in modes}
-    return figures | {key: trained[key] for key in ("step", "seconds", "feed_seconds") if key in trained}
+    speeds = {f"{mode}_speed": modes[mode]["tokens_per_second"] for mode in ("sd", "ssd") if mode in modes}
+    return speeds | {key: trained[key] for key in ("step", "seconds", "feed_seconds") if key in trained}

@@ -1,4 +1,4 @@
-"""Each figure, defined once. Intervals are 95%, from resampling the prompts."""
+"""Each metric, defined once. Intervals are 95%, from a bootstrap over the prompts."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,24 +11,35 @@ from foredraft.inference.messages import Answer, Round
 from foredraft.inference.settings import DecodeSettings
 
 RESAMPLES = 1000
-ENDING = 48  # the 8-grams at an answer's end by which a loop is known
+LOOP_WINDOW = 48  # the 8-grams at an answer's end that are checked for repeats
+
+
+def all_rounds(answers: Iterable[Answer]) -> list[Round]:
+    return [round_ for answer in answers for round_ in answer.rounds]
+
+
+def counts_by_answer(answers: Sequence[Answer]) -> dict[str, list[int]]:
+    """The numerators and denominators of tokens a round and of the hit rate."""
+    return {
+        "tokens": [sum(round_.accepted + 1 for round_ in answer.rounds) for answer in answers],
+        "rounds": [len(answer.rounds) for answer in answers],
+        "hits": [sum(round_.hit is True for round_ in answer.rounds) for answer in answers],
+        "outcomes": [sum(round_.hit is not None for round_ in answer.rounds) for answer in answers],
+    }
 
 
 def tokens_per_round(answers: Iterable[Answer]) -> float | None:
-    """The bonus token counts. An answer's first token comes from no round, and does not."""
-    rounds = [each for answer in answers for each in answer.rounds]
-    return _share(sum(each.accepted + 1 for each in rounds), len(rounds))
+    """The acceptance length. The bonus token counts; an answer's first token comes from no round, and does not."""
+    return _mean([round_.accepted + 1 for round_ in all_rounds(answers)])
 
 
 def drafted_per_round(answers: Iterable[Answer]) -> float | None:
-    rounds = [each for answer in answers for each in answer.rounds]
-    return _share(sum(len(each.draft) for each in rounds), len(rounds))
+    return _mean([len(round_.draft) for round_ in all_rounds(answers)])
 
 
 def hit_rate(answers: Iterable[Answer]) -> float | None:
-    """The share of outcomes that were among those chosen. An answer's last outcome is never looked up."""
-    hits = [each.hit for answer in answers for each in answer.rounds if each.hit is not None]
-    return _share(sum(hits), len(hits))
+    """The share of outcomes that were among those guessed. An answer's last outcome is never looked up."""
+    return _mean([round_.hit for round_ in all_rounds(answers) if round_.hit is not None])
 
 
 def tokens_per_second(answers: Sequence[Answer]) -> float:
@@ -37,98 +48,119 @@ def tokens_per_second(answers: Sequence[Answer]) -> float:
 
 def acceptance_by_position(rounds: Sequence[Round], k: int) -> dict[str, list[float | None]]:
     """Cumulative: of all rounds. Conditional: of the rounds that drafted it, and accepted all positions before."""
-    positions = range(1, k + 1)
-    accepted = [sum(each.accepted >= position for each in rounds) for position in positions]
-    tried = [sum(_tried(each) >= position for each in rounds) for position in positions]
-    return {
-        "cumulative": [_share(count, len(rounds)) for count in accepted],
-        "conditional": [_share(count, before) for count, before in zip(accepted, tried, strict=True)],
-    }
+    cumulative, conditional = [], []
+    for position in range(1, k + 1):
+        cumulative.append(_mean([round_.accepted >= position for round_ in rounds]))
+        conditional.append(_mean([round_.accepted >= position for round_ in rounds if _judged(round_) >= position]))
+    return {"cumulative": cumulative, "conditional": conditional}
 
 
-def _tried(each: Round) -> int:
-    """How many positions of a round's draft the target judged."""
-    return min(each.accepted + 1, each.longest)
+def _judged(round_: Round) -> int:
+    """How many positions of the draft the target accepted or rejected."""
+    return min(round_.accepted + 1, round_.longest)
 
 
 def acceptance_by_depth(rounds: Sequence[Round]) -> list[dict[str, Any]]:
     """Conditional acceptance, by how far the drafter was from real taps when it chose the token."""
-    tried: Counter[int] = Counter()
-    accepted: Counter[int] = Counter()
-    for each in rounds:
-        if each.depth is not None:
-            tried.update(range(each.depth, each.depth + _tried(each)))
-            accepted.update(range(each.depth, each.depth + each.accepted))
-    return [{"depth": depth, "rate": accepted[depth] / tried[depth], "count": tried[depth]} for depth in sorted(tried)]
-
-
-def tokens_per_round_by_context(answers: Iterable[Answer]) -> list[dict[str, Any]]:
-    """By the length of the text before the round, rounded up to a power of two."""
-    rounds: Counter[int] = Counter()
-    tokens: Counter[int] = Counter()
-    for answer in answers:
-        length = len(answer.request.prompt) + 1
-        for each in answer.rounds:
-            context = 1 << (length - 1).bit_length()
-            rounds[context], tokens[context] = rounds[context] + 1, tokens[context] + each.accepted + 1
-            length += each.accepted + 1
-    return [{"context": c, "tokens_per_round": tokens[c] / rounds[c], "rounds": rounds[c]} for c in sorted(rounds)]
+    judged, accepted = Counter[int](), Counter[int]()
+    for round_ in rounds:
+        if round_.depth is not None:
+            judged.update(range(round_.depth, round_.depth + _judged(round_)))
+            accepted.update(range(round_.depth, round_.depth + round_.accepted))
+    return rate_rows("depth", accepted, judged)
 
 
 def hit_rate_by_k(answers: Sequence[Answer]) -> list[dict[str, Any]]:
     """By the number of tokens that the outcome had accepted."""
-    outcomes = Counter((before.accepted, after.hit) for answer in answers for before, after in pairwise(answer.rounds))
-    counts = {k: outcomes[k, True] + outcomes[k, False] for k in sorted({k for k, _ in outcomes})}
-    return [{"k": k, "rate": outcomes[k, True] / count, "count": count} for k, count in counts.items() if count]
+    outcomes, hits = Counter[int](), Counter[int]()
+    for answer in answers:
+        for before, after in pairwise(answer.rounds):
+            if after.hit is not None:
+                outcomes[before.accepted] += 1
+                hits[before.accepted] += after.hit
+    return rate_rows("k", hits, outcomes)
+
+
+def rate_rows(key: str, successes: Counter[int], trials: Counter[int]) -> list[dict[str, Any]]:
+    return [{key: value, "rate": successes[value] / count, "count": count} for value, count in sorted(trials.items())]
+
+
+def tokens_per_round_by_context(answers: Iterable[Answer]) -> list[dict[str, Any]]:
+    """By the length of the text before the round, rounded up to a power of two."""
+    by_context: dict[int, list[int]] = {}
+    for answer in answers:
+        length = len(answer.request.prompt) + 1
+        for round_ in answer.rounds:
+            context = 1 << (length - 1).bit_length()
+            by_context.setdefault(context, []).append(round_.accepted + 1)
+            length += round_.accepted + 1
+    return [
+        {"context": context, "tokens_per_round": _mean(tokens), "rounds": len(tokens)}
+        for context, tokens in sorted(by_context.items())
+    ]
 
 
 def summarize(answers: Sequence[Answer], settings: DecodeSettings, baseline: Sequence[Answer] | None) -> dict[str, Any]:
     """A mode's entry in `results.json`. `baseline` holds ar's answers to the same prompts."""
-    mode = settings.mode
+    tokens, rounds = sum(len(answer.tokens) for answer in answers), all_rounds(answers)
+    summary: dict[str, Any] = {
+        "tokens": tokens,
+        "tokens_per_second": tokens_per_second(answers),
+        "seconds_per_token": sum(answer.latency for answer in answers) / tokens,
+    }
+    if settings.mode != "ar":
+        summary |= {
+            "k": settings.depth,
+            "rounds": len(rounds),
+            "tokens_per_round": tokens_per_round(answers),
+            "drafted_per_round": drafted_per_round(answers),
+            "cutoffs": settings.cutoffs,
+            "acceptance_by_position": acceptance_by_position(rounds, settings.depth),
+            "acceptance_by_depth": acceptance_by_depth(rounds),
+            "by_context": tokens_per_round_by_context(answers),
+        }
+        if baseline:
+            summary["speedup"] = tokens_per_second(answers) / tokens_per_second(baseline)
+    if settings.mode == "ssd":
+        summary |= {"budget": settings.budget, "hit_rate": hit_rate(answers), "hit_rate_by_k": hit_rate_by_k(answers)}
+    samples = _bootstrap(answers, baseline or answers) if len(answers) > 1 else {}
+    summary["intervals"] = {name: interval(samples[name]) for name in samples if summary.get(name) is not None}
+    return summary
+
+
+def _bootstrap(answers: Sequence[Answer], baseline: Sequence[Answer]) -> dict[str, np.ndarray]:
+    """All metrics use the same draws, which pairs the speed-up by prompt."""
     draws = np.random.default_rng(0).integers(len(answers), size=(RESAMPLES, len(answers)))
 
-    def resampled(pairs: Iterable[tuple[float, float]]) -> np.ndarray:
-        above, below = np.array(list(pairs), dtype=float).T
+    def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> np.ndarray:
         with np.errstate(invalid="ignore"):
-            return above[draws].sum(1) / below[draws].sum(1)
+            return np.array(numerators)[draws].sum(1) / np.array(denominators)[draws].sum(1)
 
-    def speeds(answers: Sequence[Answer]) -> np.ndarray:
-        return resampled((len(answer.tokens), answer.seconds) for answer in answers)
+    def speed(answers: Sequence[Answer]) -> np.ndarray:
+        return ratio([len(answer.tokens) for answer in answers], [answer.seconds for answer in answers])
 
-    tokens = sum(len(answer.tokens) for answer in answers)
-    figures: dict[str, Any] = {"tokens": tokens, "tokens_per_second": tokens_per_second(answers)}
-    figures["seconds_per_token"] = sum(answer.latency for answer in answers) / tokens
-    samples = {"tokens_per_second": speeds(answers)}
-    if mode != "ar":
-        k, rounds = settings.depth, [each for answer in answers for each in answer.rounds]
-        figures |= {"k": k, "rounds": len(rounds), "tokens_per_round": tokens_per_round(answers)}
-        figures["drafted_per_round"] = drafted_per_round(answers)
-        figures["cutoffs"] = settings.cutoffs
-        figures["acceptance_by_position"] = acceptance_by_position(rounds, k)
-        figures["acceptance_by_depth"] = acceptance_by_depth(rounds)
-        figures["by_context"] = tokens_per_round_by_context(answers)
-        samples["tokens_per_round"] = resampled((sum(r.accepted + 1 for r in a.rounds), len(a.rounds)) for a in answers)
-        if baseline:
-            figures["speedup"] = tokens_per_second(answers) / tokens_per_second(baseline)
-            samples["speedup"] = speeds(answers) / speeds(baseline)
-    if mode == "ssd":
-        figures |= {"budget": settings.budget, "hit_rate": hit_rate(answers), "hit_rate_by_k": hit_rate_by_k(answers)}
-        looked_up = [[r.hit for r in answer.rounds if r.hit is not None] for answer in answers]
-        samples["hit_rate"] = resampled((sum(hits), len(hits)) for hits in looked_up)
-    figures["intervals"] = {
-        name: np.nanpercentile(values, [2.5, 97.5]).tolist()
-        for name, values in samples.items()
-        if len(answers) > 1 and figures[name] is not None
+    counts = counts_by_answer(answers)
+    return {
+        "tokens_per_second": speed(answers),
+        "tokens_per_round": ratio(counts["tokens"], counts["rounds"]),
+        "speedup": speed(answers) / speed(baseline),
+        "hit_rate": ratio(counts["hits"], counts["outcomes"]),
     }
-    return figures
+
+
+def interval(samples: np.ndarray) -> list[float]:
+    return np.nanpercentile(samples, [2.5, 97.5]).tolist()
 
 
 def loops(tokens: Sequence[int]) -> bool:
     """Whether an answer ends by repeating itself: over half of its last 8-grams occurred in it before."""
-    grams = [tuple(tokens[at : at + 8]) for at in range(len(tokens) - 7)]
-    first = {gram: at for at, gram in reversed(list(enumerate(grams)))}
-    return sum(first[gram] < at for at, gram in list(enumerate(grams))[-ENDING:]) > ENDING / 2
+    seen, repeated = set(), []
+    for start in range(len(tokens) - 7):
+        ngram = tuple(tokens[start : start + 8])
+        repeated.append(ngram in seen)
+        seen.add(ngram)
+    return sum(repeated[-LOOP_WINDOW:]) > LOOP_WINDOW / 2
 
 
-def _share(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
+def _mean(values: Sequence[float]) -> float | None:
+    return sum(values) / len(values) if values else None

@@ -14,30 +14,28 @@ def timeline(trace: list[Span]) -> list[dict[str, Any]]:
     rounds = _rounds(trace)
     if not rounds:
         return []
-    # Of the first stretches that have no join in them, one with both hits and misses shows the most.
-    stretches = [rounds[at : at + ROUNDS] for at in range(min(len(rounds), 200))]
-    chosen = max(
-        stretches, key=lambda s: (all(wait.work != "join" for wait, _ in s), len(s), len({wait.work for wait, _ in s}))
-    )
+    windows = [rounds[first : first + ROUNDS] for first in range(min(len(rounds), 200))]
+    chosen = max(windows, key=_interest)
     start, end = chosen[0][0].start, chosen[-1][1].end
+    visible = [span for span in trace if span.end > start and span.start < end]
     return [
-        {
-            "side": side,
-            "work": work,
-            "start": 1000 * (max(began, start) - start),
-            "end": 1000 * (min(ended, end) - start),
-        }
-        for side, work, began, ended in trace
-        if ended > start and began < end
+        span._asdict() | {"start": 1000 * (max(span.start, start) - start), "end": 1000 * (min(span.end, end) - start)}
+        for span in visible
     ]
 
 
+def _interest(window: list[tuple[Span, Span]]) -> tuple[bool, int, int]:
+    """The best window has no join, is full, and shows both hits and misses."""
+    waits = {wait.work for wait, _ in window}
+    return "join" not in waits, len(window), len(waits)
+
+
 def handoff(trace: list[Span]) -> dict[str, float] | None:
-    """On a hit: the median time from the verifier's answer to its having the next draft, and its share of the round."""
+    """On a hit: the median time from the verdict to the next draft, and its share of the round."""
     hits = [(wait.end - wait.start, verify.end - wait.start) for wait, verify in _rounds(trace) if wait.work == "hit"]
     if not hits:
         return None
-    return {"seconds": median(wait for wait, _ in hits), "share": median(wait / whole for wait, whole in hits)}
+    return {"seconds": median(wait for wait, _ in hits), "share": median(wait / total for wait, total in hits)}
 
 
 def _rounds(trace: list[Span]) -> list[tuple[Span, Span]]:

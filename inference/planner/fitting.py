@@ -1,32 +1,28 @@
-"""Least squares, for a few positive figures."""
+"""Bounded least squares, for a few positive parameters."""
 
 from collections.abc import Callable
 
 import numpy as np
+from scipy.optimize import least_squares
 
-PULL = 0.03  # towards the starting values: it settles only the figures that the measurements leave open
-NUDGE = 1e-4
+PRIOR_WEIGHT = 0.03  # a pull towards the starting values, which settles only what the measurements leave open
 
 
 def fit(
-    errors: Callable[[dict[str, float]], list[float]], start: dict[str, float], limits: dict[str, tuple[float, float]]
+    errors: Callable[[dict[str, float]], list[float]],
+    start: dict[str, float],
+    bounds: dict[str, tuple[float, float]],
+    outlier_scale: float | None = None,
 ) -> dict[str, float]:
-    """Gauss-Newton on the figures' logarithms, in short steps."""
-    origin = np.log(list(start.values()))
-    least, most = np.log(np.maximum([limits[name] for name in start], 1e-12)).T
+    """On the parameters' logarithms. Errors beyond `outlier_scale` count linearly, not squared."""
+    lower, upper = np.maximum([bounds[name] for name in start], 1e-12).T
+    initial = np.log(np.clip(list(start.values()), lower, upper))
 
-    def figures(logs: np.ndarray) -> dict[str, float]:
+    def parameters(logs: np.ndarray) -> dict[str, float]:
         return dict(zip(start, np.exp(logs).tolist(), strict=True))
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        return np.concatenate([errors(figures(logs)), PULL * (logs - origin)])
+        return np.concatenate([errors(parameters(logs)), PRIOR_WEIGHT * (logs - initial)])
 
-    logs = origin
-    for _ in range(30):
-        here = residuals(logs)
-        slopes = np.array([residuals(logs + NUDGE * along) - here for along in np.eye(len(logs))]).T / NUDGE
-        downhill = -slopes.T @ here
-        slopes[:, (logs <= least) & (downhill < 0) | (logs >= most) & (downhill > 0)] = 0  # these rest on a limit
-        step = np.linalg.lstsq(slopes, here, rcond=None)[0]
-        logs = np.clip(logs - 0.7 * step / max(1, abs(step).max()), least, most)
-    return figures(logs)
+    robust = {"loss": "soft_l1", "f_scale": outlier_scale} if outlier_scale else {}
+    return parameters(least_squares(residuals, initial, bounds=np.log([lower, upper]), **robust).x)

@@ -10,14 +10,14 @@ import yaml
 from foredraft.inference.planner.shapes import Shape
 from foredraft.models.errors import ForedraftError, first_line, require
 
-BUILT_IN = Path(__file__).with_name("profiles")
+PROFILES = Path(__file__).with_name("profiles")
 ORIGINS = ("claimed", "measured", "assumed")
 SIDES = ("verifier", "speculator")
 LARGEST_FILE = 2**16
 
 
 def _figure(least: float, most: float, unit: str, default: float = math.nan) -> Any:
-    return field(default=default, metadata={"least": least, "most": most, "unit": unit})
+    return field(default=default, metadata={"bounds": (least, most), "unit": unit})
 
 
 def _share(default: float) -> Any:
@@ -54,30 +54,33 @@ class Device:
     reduce_latency: float = _seconds(8e-6)
     wave: float = _figure(1, 4096, "branches", 64)
 
-    def seconds(
+    def pass_seconds(
         self, shape: Shape, requests: int, rows: int, context: float, devices: int = 1, scored: int | None = None
     ) -> float:
         """A pass over `rows` of each request, of which the head reads `scored`. Each layer is split over `devices`."""
-        tokens, heads = requests * rows, requests * (rows if scored is None else scored)
-        body = self.product(shape.body(shape.touched(tokens)), shape.body(shape.active) * tokens)
+        tokens = requests * rows
+        scored_tokens = tokens if scored is None else requests * scored
+        params_read = shape.body_params(shape.experts_used(tokens))
+        body = self.matmul_seconds(params_read, shape.body_params(shape.active) * tokens)
+        head = self.matmul_seconds(shape.head_params, shape.head_params * scored_tokens)
         attention = 4 * tokens * context * shape.layers * shape.heads * shape.head_dim / self.attention_share
-        cache = requests * context * shape.cached / min(devices, shape.kv_heads) / self.cache_share
-        # Norms, residuals and activations read and write each of a layer's numbers about six times.
+        kv_elements = requests * context * shape.kv_per_token / min(devices, shape.kv_heads)
+        # Norms, residuals and activations read and write each of a layer's elements about six times.
         pointwise = 6 * tokens * shape.layers * (shape.hidden + shape.mlp * shape.active / devices)
         ring = 2 * (devices - 1) / devices * tokens * shape.hidden * self.itemsize / self.link_bandwidth
-        reduce = self.reduce_latency + 2 * self.link_latency + ring if devices > 1 else 0
+        all_reduce = self.reduce_latency + 2 * self.link_latency + ring if devices > 1 else 0
         return (
-            (body + self.product(shape.head, shape.head * heads) + attention / self.compute) / devices
-            + (cache + pointwise / self.pointwise_share) * self.itemsize / self.bandwidth
-            + shape.layers * (self.layer_latency + 2 * reduce)
+            (body + head + attention / self.compute) / devices
+            + (kv_elements / self.cache_share + pointwise / self.pointwise_share) * self.itemsize / self.bandwidth
+            + shape.layers * (self.layer_latency + 2 * all_reduce)
             + requests * self.request_latency
             + self.pass_latency
         )
 
-    def product(self, weights: float, uses: float) -> float:
+    def matmul_seconds(self, params: float, multiply_adds: float) -> float:
         """A roofline with a round corner: at an overlap of 1 reading and multiplying add up, and at 8 hardly at all."""
-        reading = weights * self.itemsize / (self.bandwidth * self.bandwidth_share)
-        multiplying = 2 * uses / (self.compute * self.compute_share)
+        reading = params * self.itemsize / (self.bandwidth * self.bandwidth_share)
+        multiplying = 2 * multiply_adds / (self.compute * self.compute_share)
         return (reading**self.overlap + multiplying**self.overlap) ** (1 / self.overlap)
 
 
@@ -100,7 +103,7 @@ class Hardware:
 
 def read_hardware(name: str, changes: dict[str, Any] | None = None) -> Hardware:
     """A built-in profile or a YAML file. `changes` replace figures, on both sides."""
-    known = {path.stem: path for path in sorted(BUILT_IN.glob("*.yaml"))}
+    known = {path.stem: path for path in sorted(PROFILES.glob("*.yaml"))}
     path = known.get(name.lower(), Path(name).expanduser())
     require(path.is_file(), "plan.hardware", name, f"a YAML file, or one of {', '.join(known)}, measure")
     require(path.stat().st_size <= LARGEST_FILE, "plan.hardware", name, f"at most {LARGEST_FILE} bytes long")
@@ -116,31 +119,30 @@ def read_hardware(name: str, changes: dict[str, Any] | None = None) -> Hardware:
     origins = dict.fromkeys(FIGURES, "assumed")
     for origin in ORIGINS:
         given = _checked(profile.get(origin), f"{path}: {origin}")
-        if twice := given.keys() & figures.keys():
-            raise ForedraftError(f"{path} gives {min(twice)} twice")
+        if repeated := given.keys() & figures.keys():
+            raise ForedraftError(f"{path} gives {min(repeated)} twice")
         figures |= given
         origins |= dict.fromkeys(given, origin)
     changed = _checked(changes, "plan.figures")
     device = Device(**figures | changed)
-    if lacking := [key for key in FIGURES if math.isnan(getattr(device, key))]:
-        raise ForedraftError(f"{path} lacks {', '.join(lacking)}: add under {', '.join(ORIGINS[:-1])} or {ORIGINS[-1]}")
-    verifier, speculator = (
-        replace(device, **_checked(profile.get(side), f"{path}: {side}") | changed) for side in SIDES
-    )
+    if missing := [key for key in FIGURES if math.isnan(getattr(device, key))]:
+        raise ForedraftError(f"{path} lacks {', '.join(missing)}: add under {', '.join(ORIGINS[:-1])} or {ORIGINS[-1]}")
+    sides = [_checked(profile.get(side), f"{path}: {side}") for side in SIDES]
+    verifier, speculator = (replace(device, **side | changed) for side in sides)
     title = profile["name"] if isinstance(profile.get("name"), str) else path.stem
     return Hardware(title, device, verifier, speculator, origins | dict.fromkeys(changed, "set"))
 
 
-def _checked(section: Any, place: str) -> dict[str, float]:
+def _checked(section: Any, label: str) -> dict[str, float]:
     if not isinstance(section, dict | None):
-        raise ForedraftError(f"{place} must be a mapping of figures")
+        raise ForedraftError(f"{label} must be a mapping of figures")
     checked = {}
     for key, value in (section or {}).items():
-        require(key in FIGURES, f"{place} key", repr(key), f"one of {', '.join(FIGURES)}")
-        least, most, unit = FIGURES[key].metadata.values()
+        require(key in FIGURES, f"{label} key", repr(key), f"one of {', '.join(FIGURES)}")
+        (least, most), unit = FIGURES[key].metadata.values()
         try:
             checked[key] = float(value)  # YAML reads 80e9 as text
         except (TypeError, ValueError, OverflowError):
-            raise ForedraftError(f"{place}.{key} must be a plain number, in {unit}") from None
-        require(least <= checked[key] <= most, f"{place}.{key}", checked[key], f"from {least:g} to {most:g} {unit}")
+            raise ForedraftError(f"{label}.{key} must be a plain number, in {unit}") from None
+        require(least <= checked[key] <= most, f"{label}.{key}", checked[key], f"from {least:g} to {most:g} {unit}")
     return checked

@@ -52,13 +52,13 @@ class Timing(NamedTuple):
 def time_probes(probes: tuple[Shape, ...], decode: DecodeSettings, target: TargetSettings) -> Iterator[Timing]:
     for probe in probes:
         with TemporaryDirectory() as folder:
-            _write(probe, Path(folder))
-            random = TargetSettings(device=target.device, compile=target.compile)
-            with Engine(f"{folder}/drafter", decode, random, ["ssd"]) as engine:
+            _write_models(probe, Path(folder))
+            probe_target = TargetSettings(device=target.device, compile=target.compile)
+            with Engine(f"{folder}/drafter", decode, probe_target, ["ssd"]) as engine:
                 yield from (Timing(probe, trial, _time(engine, trial)) for trial in TRIALS)
 
 
-def _write(probe: Shape, folder: Path) -> None:
+def _write_models(probe: Shape, folder: Path) -> None:
     config = LlamaConfig(
         vocab_size=probe.vocabulary,
         hidden_size=probe.hidden,
@@ -81,23 +81,24 @@ def _write(probe: Shape, folder: Path) -> None:
 
 
 def _time(engine: Engine, trial: Trial) -> dict[str, float]:
-    """Medians over the rounds, but for the first ones, which set up kernels and graphs."""
+    """Medians over the rounds, except the first ones, which set up kernels and graphs."""
     mode, batch, prompt, k, budget = trial
     settings = DecodeSettings(mode, k, budget=budget, fallback="redraft", batch_size=batch, copy=False)
     requests = [Request([token % 16 for token in range(prompt)], ROUNDS)] * batch  # equal prompts are read once
     engine.warm_up([Request(requests[0].prompt, 2)] * batch, settings)
     trace: list[Span] = []
-    ticks = [perf_counter(), *(perf_counter() for each in engine.run(requests, settings, trace) if each.index == 0)]
-    settled = ticks[min(4, len(ticks) - 2)]
+    ticks = [perf_counter()]
+    ticks += [perf_counter() for answer in engine.run(requests, settings, trace) if answer.index == 0]
+    warmed_up = ticks[min(4, len(ticks) - 2)]
     verdicts = [span.end for span in trace if span.work == "verify"]
-    lengths: dict[str, list[float]] = {}
+    durations: dict[str, list[float]] = {}
     for side, work, start, end in trace:
         cut_short = work == "branches" and any(start < verdict < end for verdict in verdicts)
-        if start >= settled and not cut_short:
-            lengths.setdefault("wait" if side == "target" and work != "verify" else work, []).append(end - start)
-    seconds = {work: median(each) for work, each in lengths.items() if len(each) > ROUNDS / 2}
-    whole = median(end - start for start, end in pairwise(ticks) if start >= settled)
-    seconds["verify"] = whole - seconds.get("wait", 0)
+        if start >= warmed_up and not cut_short:
+            durations.setdefault("wait" if side == "target" and work != "verify" else work, []).append(end - start)
+    seconds = {work: median(values) for work, values in durations.items() if len(values) > ROUNDS / 2}
+    round_seconds = median(end - start for start, end in pairwise(ticks) if start >= warmed_up)
+    seconds["verify"] = round_seconds - seconds.get("wait", 0)
     if {"wait", "draft", "branches"} <= seconds.keys():  # the speculator was idle when each verdict came
         seconds["handoff"] = max(seconds["wait"] - seconds["draft"], 1e-6)
     return seconds | ({"prefill": ticks[1] - ticks[0]} if batch == 1 else {})

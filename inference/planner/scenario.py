@@ -9,9 +9,9 @@ from foredraft.inference.planner.hardware_profile import Device, Hardware
 from foredraft.inference.planner.shapes import Shape
 from foredraft.inference.settings import DecodeSettings
 
-KS = range(1, 17)
-BUDGETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-USABLE = 0.9  # of a device's memory
+PLANNED_KS = range(1, 17)
+PLANNED_BUDGETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+USABLE_MEMORY = 0.9  # of a device's memory
 
 
 class Point(NamedTuple):
@@ -43,18 +43,22 @@ class Scenario:
         hardware = self.hardware
         return (hardware.verifier, hardware.speculator) if mode == "ssd" else (hardware.device, hardware.device)
 
-    def needs(self, mode: str, batch: int, verifiers: int = 1) -> tuple[float, float]:
+    def adds_device(self, mode: str) -> bool:
+        return mode == "ssd" and not self.hardware.split
+
+    def memory_bytes(self, mode: str, batch: int, verifiers: int = 1) -> tuple[float, float]:
         """The bytes on each of the target's devices, and on the speculator's own."""
         tokens, itemsize = batch * (self.prompt + self.answer), self.hardware.device.itemsize
-        cache = tokens * self.target.cached / min(self.devices, self.target.kv_heads)
-        target = self.target.weights / self.devices + cache
-        drafter = 0 if mode == "ar" else self.drafter.weights + verifiers * tokens * self.drafter.cached
-        apart = mode == "ssd" and not self.hardware.split
-        return (target * itemsize, drafter * itemsize) if apart else ((target + drafter) * itemsize, 0)
+        kv_cache = tokens * self.target.kv_per_token / min(self.devices, self.target.kv_heads)
+        target = self.target.params / self.devices + kv_cache
+        drafter = 0 if mode == "ar" else self.drafter.params + verifiers * tokens * self.drafter.kv_per_token
+        if self.adds_device(mode):
+            return target * itemsize, drafter * itemsize
+        return (target + drafter) * itemsize, 0
 
     def fits(self, mode: str, batch: int, verifiers: int = 1) -> bool:
-        needs = self.needs(mode, batch, verifiers)
-        return all(need <= USABLE * side.memory for need, side in zip(needs, self.sides(mode), strict=True))
+        needs = self.memory_bytes(mode, batch, verifiers)
+        return all(need <= USABLE_MEMORY * side.memory for need, side in zip(needs, self.sides(mode), strict=True))
 
     @cached_property
     def costs(self) -> dict[str, Costs]:
@@ -64,43 +68,49 @@ class Scenario:
         context, drafter = self.prompt + self.answer / 2, self.drafter
         return Costs(
             self.curves,
-            cache(lambda requests, rows: verifier.seconds(self.target, requests, rows, context, self.devices)),
-            cache(lambda requests, rows: speculator.seconds(drafter, requests, rows, context)),
+            cache(lambda requests, rows: verifier.pass_seconds(self.target, requests, rows, context, self.devices)),
+            cache(lambda requests, rows: speculator.pass_seconds(drafter, requests, rows, context)),
             int(speculator.wave),
-            repair=lambda requests, rows: self._read(speculator, requests, rows, context),
+            repair=lambda requests, rows: self._repair_seconds(speculator, requests, rows, context),
             guess=lambda requests, _: speculator.guess_latency + requests * speculator.request_latency,
-            link=self._link,
+            link=self._link_seconds,
             reads_taps=bool(drafter.taps),
         )
 
-    def _read(self, device: Device, requests: int, rows: int, context: float) -> float:
+    def _repair_seconds(self, device: Device, requests: int, rows: int, context: float) -> float:
         """The drafter's pass over tokens that come with taps."""
-        reading = device.product(self.drafter.reading, self.drafter.reading * requests * rows)
-        return device.repair_latency + reading + device.seconds(self.drafter, requests, rows, context, scored=1)
+        projection = device.matmul_seconds(self.drafter.reading, self.drafter.reading * requests * rows)
+        return device.repair_latency + projection + device.pass_seconds(self.drafter, requests, rows, context, scored=1)
 
-    def _link(self, requests: int, tokens: int) -> float:
+    def _link_seconds(self, requests: int, tokens: int) -> float:
         link = self.hardware.speculator
-        taps = requests * tokens * self.drafter.taps * self.drafter.hidden * link.itemsize
-        return link.handoff_latency + 2 * link.link_latency + taps / link.link_bandwidth
+        tap_bytes = requests * tokens * self.drafter.taps * self.drafter.hidden * link.itemsize
+        return link.handoff_latency + 2 * link.link_latency + tap_bytes / link.link_bandwidth
 
-    def prefill(self, mode: str, batch: int) -> tuple[float, float]:
-        """The target's reading of the prompts, and the drafter's, which follows it."""
+    def prefill_seconds(self, mode: str, batch: int) -> float:
+        """The target's, and the drafter's, which follows it."""
         verifier, speculator = self.sides(mode)
-        target = verifier.seconds(self.target, batch, self.prompt, self.prompt / 2, self.devices, scored=1)
-        drafter = batch * self._read(speculator, 1, self.prompt, self.prompt / 2) * (mode != "ar")
-        return target, drafter + self._link(batch, self.prompt) * (mode == "ssd")
+        seconds = verifier.pass_seconds(self.target, batch, self.prompt, self.prompt / 2, self.devices, scored=1)
+        if mode != "ar":
+            seconds += batch * self._repair_seconds(speculator, 1, self.prompt, self.prompt / 2)
+        if mode == "ssd":
+            seconds += self._link_seconds(batch, self.prompt)
+        return seconds
 
     def point(self, settings: DecodeSettings, expected: Expected | None = None, verifiers: int = 1) -> Point:
         """`settings` has no `auto` left. By default the round is that of a verifier with a speculator of its own."""
         mode, batch = settings.mode, settings.batch_size
         expected = expected or self.costs[mode].expect(settings, batch, settings.fallback == "fast")
-        seconds = sum(self.prefill(mode, batch)) + (self.answer - 1) / expected.tokens * expected.seconds
-        devices = self.devices + (mode == "ssd" and not self.hardware.split) / verifiers
+        seconds = self.prefill_seconds(mode, batch) + (self.answer - 1) / expected.tokens * expected.seconds
+        devices = self.devices + self.adds_device(mode) / verifiers
         return Point(settings, expected, batch * self.answer / seconds, devices, verifiers)
 
     def best(self, settings: DecodeSettings) -> Point:
         """With each `auto` chosen. The fast fallback has to win by more than 1%."""
         chooses = settings.fallback == "auto" and settings.mode == "ssd"
-        options = [replace(settings, fallback=each) for each in ("redraft", "fast")] if chooses else [settings]
-        points = [self.point(self.costs[settings.mode].choose(option, KS, BUDGETS)) for option in options]
-        return points[-1] if points[-1].tokens_per_second > 1.01 * points[0].tokens_per_second else points[0]
+        options = [replace(settings, fallback=name) for name in ("redraft", "fast")] if chooses else [settings]
+        points = [
+            self.point(self.costs[settings.mode].choose(option, PLANNED_KS, PLANNED_BUDGETS)) for option in options
+        ]
+        redraft, fast = points[0], points[-1]
+        return fast if fast.tokens_per_second > 1.01 * redraft.tokens_per_second else redraft

@@ -8,7 +8,7 @@ from foredraft.models.errors import require, require_choice
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 
-OWN_SIZES = ("hidden", "mlp", "heads", "kv_heads", "head_dim")  # that EAGLE-3 may set apart from its target's
+EAGLE3_SIZES = ("hidden", "mlp", "heads", "kv_heads", "head_dim")  # that EAGLE-3 may set apart from its target's
 
 
 @dataclass(frozen=True)
@@ -24,34 +24,34 @@ class Shape:
     experts: int = 1
     active: int = 1  # experts that a token goes through
     shared: int = 0  # the width of the experts that all tokens go through
-    latent: int = 0  # a layer's attention weights, where keys and values are expanded from a latent vector
-    expanded: int = 0  # and the width of a head's keys then, which a native drafter's layer caches
+    latent: int = 0  # parameters of a layer's latent attention (MLA), if it has that
+    expanded: int = 0  # under MLA, the width of a head's keys, which a native drafter's layer caches
     plain: "Shape | None" = None  # the config's sizes as a Llama's, which a drafter's layer has unless it is native
-    taps: int = 0  # a drafter's
-    joining: int = 0  # the weights by which a drafter takes in a token beside a state
-    reading: int = 0  # and those by which it reads its taps
+    taps: int = 0  # how many a drafter reads
+    joining: int = 0  # a drafter's parameters that combine a token's embedding with a hidden state
+    reading: int = 0  # a drafter's parameters that project its taps
 
     @property
-    def head(self) -> int:
+    def head_params(self) -> int:
         return self.vocabulary * self.hidden
 
-    def body(self, experts: float) -> float:
-        """The weights between embedding and head, with so many experts in each layer."""
+    def body_params(self, experts: float) -> float:
+        """Between embedding and head, with this many experts in each layer."""
         attention = self.latent or 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
         return self.layers * (attention + 3 * self.hidden * (self.mlp * experts + self.shared)) + self.joining
 
-    def touched(self, tokens: float) -> float:
-        """The experts that so many tokens use between them, if each is routed at random."""
+    def experts_used(self, tokens: float) -> float:
+        """The expected number of distinct experts, if each token is routed at random."""
         return self.experts * (1 - (1 - self.active / self.experts) ** tokens)
 
     @property
-    def weights(self) -> float:
+    def params(self) -> float:
         """All that is stored, with an embedding as large as the head."""
-        return self.body(self.experts) + self.reading + 2 * self.head
+        return self.body_params(self.experts) + self.reading + 2 * self.head_params
 
     @property
-    def cached(self) -> int:
-        """The numbers that a token adds to the cache."""
+    def kv_per_token(self) -> int:
+        """The elements that a token adds to the KV cache."""
         return 2 * self.layers * self.kv_heads * self.head_dim
 
     def drafter(self, settings: DrafterSettings) -> "Shape":
@@ -66,7 +66,7 @@ class Shape:
         if settings.kind == "mtp":
             body = replace(body, kv_heads=self.heads, head_dim=self.expanded) if body.latent else body
             return replace(body, joining=2 * self.hidden**2)
-        body = replace(body, **{size: own for size in OWN_SIZES if (own := vars(settings).get(size))})
+        body = replace(body, **{name: size for name in EAGLE3_SIZES if (size := vars(settings).get(name))})
         taps, qkv = len(settings.taps or range(3)), (body.heads + 2 * body.kv_heads) * body.head_dim
         return replace(body, taps=taps, joining=body.hidden * qkv, reading=taps * self.hidden * body.hidden)
 
@@ -87,8 +87,8 @@ BUILT_IN = (
 
 def built_in(name: str) -> Shape | None:
     """By its name here or on the hub."""
-    plain = re.sub(r"^(meta-llama|qwen)/|-instruct$", "", name.lower())
-    return next((shape for shape in BUILT_IN if shape.name.lower() == plain), None)
+    short = re.sub(r"^(meta-llama|qwen)/|-instruct$", "", name.lower())
+    return next((shape for shape in BUILT_IN if shape.name.lower() == short), None)
 
 
 def shape_of(name: str, key: str) -> Shape:
@@ -101,16 +101,16 @@ def shape_of(name: str, key: str) -> Shape:
     config, sizes = source.config, source.sizes
     widths = sizes.hidden, sizes.mlp, sizes.heads, sizes.kv_heads, sizes.head_dim, sizes.vocabulary
     require(min(source.layers, *widths) >= 1, key, name, "a model whose sizes are all at least 1")
-    plain, stated = Shape(name, source.layers, *widths), config.to_dict()
+    plain, raw = Shape(name, source.layers, *widths), config.to_dict()
     shape = replace(plain, plain=plain)
-    if experts := stated.get("n_routed_experts") or stated.get("num_local_experts") or stated.get("num_experts"):
-        mlp = stated.get("moe_intermediate_size", sizes.mlp)
-        shared = stated.get("shared_expert_intermediate_size") or mlp * stated.get("n_shared_experts", 0)
+    if experts := raw.get("n_routed_experts") or raw.get("num_local_experts") or raw.get("num_experts"):
+        mlp = raw.get("moe_intermediate_size", sizes.mlp)
+        shared = raw.get("shared_expert_intermediate_size") or mlp * raw.get("n_shared_experts", 0)
         shape = replace(shape, mlp=mlp, experts=experts, active=config.num_experts_per_tok, shared=shared)
-    if rank := stated.get("kv_lora_rank"):
-        cached, queries = rank + config.qk_rope_head_dim, sizes.heads * config.qk_head_dim
-        query = config.q_lora_rank * (sizes.hidden + queries) if config.q_lora_rank else sizes.hidden * queries
-        value = sizes.heads * (rank * config.qk_nope_head_dim + (rank + sizes.hidden) * config.v_head_dim)
-        latent = query + sizes.hidden * cached + value
-        shape = replace(shape, kv_heads=1, head_dim=cached, latent=latent, expanded=config.qk_head_dim)
+    if rank := raw.get("kv_lora_rank"):
+        kv_width, q_width = rank + config.qk_rope_head_dim, sizes.heads * config.qk_head_dim
+        q_proj = config.q_lora_rank * (sizes.hidden + q_width) if config.q_lora_rank else sizes.hidden * q_width
+        kv_up_and_out = sizes.heads * (rank * config.qk_nope_head_dim + (rank + sizes.hidden) * config.v_head_dim)
+        latent = q_proj + sizes.hidden * kv_width + kv_up_and_out
+        shape = replace(shape, kv_heads=1, head_dim=kv_width, latent=latent, expanded=config.qk_head_dim)
     return shape

@@ -13,7 +13,7 @@ from foredraft.inference.service.scheduler import Cap
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
 
-ROUNDS, LEAST_ROUNDS = 1200, 12  # in all, and for each verifier. The first quarter is not counted
+ROUNDS, LEAST_ROUNDS = 1200, 12  # in all, and for each verifier. The first quarter is warm-up
 
 
 class Load(NamedTuple):
@@ -23,117 +23,148 @@ class Load(NamedTuple):
     budget: float  # what is left of it
 
 
+class _Reply(NamedTuple):
+    """The speculator's state when it has sent all of a verifier's drafts."""
+
+    time: float
+    idle: float
+    budget: int
+
+
 @dataclass(eq=False)
 class _Request:
     verifier: int
     origin: str = "redraft"  # of the draft being verified
     guessed: bool = False
-    passes: int | None = None  # of its job, after which the branch that it will need is drafted; None for a miss
+    ready_after: int | None = None  # the passes of its job that draft the branch it will need; None for a miss
 
 
 class Simulation:
     """The rules of the service's scheduler, with projected times in place of passes and a seeded draw for outcomes."""
 
-    def __init__(self, costs: Costs, settings: DecodeSettings, serve: ServeSettings, handoff: float) -> None:
-        """Half of the `handoff` is the speculator's: reading one message and answering it."""
-        self.costs, self.settings, self.serve, self.message = costs, settings, serve, handoff / 2
-        self.random, self.cap = Random(0), Cap(serve.budget)
+    def __init__(
+        self, costs: Costs, settings: DecodeSettings, serve: ServeSettings, handoff: float, verifiers: int
+    ) -> None:
+        self.costs, self.settings, self.serve, self.verifiers = costs, settings, serve, verifiers
+        self.rng, self.cap = Random(0), Cap(serve.budget)
+        self.shrinking = serve.shrink and verifiers > 1
+        batch, k = settings.batch_size, settings.depth
+        self.passes_per_draft = costs.draft_passes(k)
+        self.message_seconds = handoff / 2  # the speculator's half: reading one message and answering it
+        self.verify_seconds = costs.verify(batch, k + 1)
+        self.turnaround = self.verify_seconds + max(costs.link(batch, k // 2 + 1) - self.message_seconds, 0)
         self.now = self.idle = 0.0
+        self.requests = [[_Request(verifier) for _ in range(batch)] for verifier in range(verifiers)]
+        self.arrivals = sorted((self.rng.random() * self.turnaround, verifier) for verifier in range(verifiers))
+        self.drafts_owed = [0] * verifiers
+        # Dicts stand for ordered sets. The job is the batch of requests whose branches are being drafted.
         self.waiting: dict[_Request, None] = {}
-        self.unguessed: dict[_Request, None] = {}
-        self.members: dict[_Request, None] = {}  # of the job: the guesses being drafted
-        self.rows = self.budget = self.passes = 0
-        self.log: list[tuple[float, float, int]] = []  # for each round: its end, the idle time until then, the budget
+        self.unguessed = {request: None for requests in self.requests for request in requests}
+        self.job: dict[_Request, None] = {}
+        self.job_size = self.job_budget = self.job_passes = 0
+        self.replies: list[_Reply] = []
         self.origins: list[str] = []
 
-    def run(self, verifiers: int) -> Load:
-        batch, k = self.settings.batch_size, self.settings.depth
-        self.shrinking = self.serve.shrink and verifiers > 1
-        self.verify = self.costs.verify(batch, k + 1)
-        self.away = self.verify + max(self.costs.link(batch, k // 2 + 1) - self.message, 0)
-        self.owed = [0] * verifiers
-        self.arrivals = sorted((self.random.random() * self.away, verifier) for verifier in range(verifiers))
-        requests = [[_Request(verifier) for _ in range(batch)] for verifier in range(verifiers)]
-        self.unguessed = {request: None for own in requests for request in own}
-        while len(self.log) < max(ROUNDS // batch, LEAST_ROUNDS * verifiers):
-            if not (self.waiting or self.unguessed or self.members) and self.arrivals[0][0] > self.now:
-                self.idle, self.now = self.idle + self.arrivals[0][0] - self.now, self.arrivals[0][0]
-            for _ in range(verifiers + 1):
+    def run(self) -> Load:
+        while len(self.replies) < max(ROUNDS // self.settings.batch_size, LEAST_ROUNDS * self.verifiers):
+            if not self._has_work() and (next_arrival := self.arrivals[0][0]) > self.now:
+                self.idle += next_arrival - self.now
+                self.now = next_arrival
+            for _ in range(self.verifiers + 1):
                 if self.arrivals and self.arrivals[0][0] <= self.now:
-                    self._ask(requests[heapq.heappop(self.arrivals)[1]])
-            if self.waiting or self.unguessed or self.members:
+                    _, verifier = heapq.heappop(self.arrivals)
+                    self._receive(verifier)
+            if self._has_work():
                 self._work()
+        return self._load()
 
+    def _load(self) -> Load:
         # Whole turns, because verifiers that are served together stay together.
-        log = self.log[-1 - len(self.log) * 3 // 4 // verifiers * verifiers :]
-        origins, elapsed = self.origins[len(self.origins) // 4 :], log[-1][0] - log[0][0]
-        tokens = sum(self.costs.curves.tokens(k, each) * origins.count(each) for each in set(origins)) / len(origins)
-        seconds = max(elapsed * verifiers / (len(log) - 1), self.verify)
-        expected = Expected(tokens, seconds, origins.count("hit") / len(origins))
-        return Load(
-            expected, seconds - self.verify, 1 - (log[-1][1] - log[0][1]) / elapsed, mean(row[2] for row in log)
-        )
+        counted = len(self.replies) * 3 // 4 // self.verifiers * self.verifiers
+        replies, origins = self.replies[-1 - counted :], self.origins[len(self.origins) // 4 :]
+        elapsed, idle = replies[-1].time - replies[0].time, replies[-1].idle - replies[0].idle
+        shares = {origin: origins.count(origin) / len(origins) for origin in ("redraft", "hit", "lookup")}
+        tokens = sum(share * self.costs.curves.tokens(self.settings.depth, origin) for origin, share in shares.items())
+        seconds = max(elapsed * self.verifiers / counted, self.verify_seconds)
+        budget = mean(reply.budget for reply in replies)
+        return Load(Expected(tokens, seconds, shares["hit"]), seconds - self.verify_seconds, 1 - idle / elapsed, budget)
 
-    def _ask(self, requests: list[_Request]) -> None:
-        self.now += self.message
-        self.owed[requests[0].verifier] = len(requests)
+    def _has_work(self) -> bool:
+        return bool(self.waiting or self.unguessed or self.job)
+
+    def _receive(self, verifier: int) -> None:
+        requests = self.requests[verifier]
+        self.now += self.message_seconds
+        self.drafts_owed[verifier] = len(requests)
         for request in requests:
             if self.shrinking:
-                self.cap.note(early=request in self.unguessed or request in self.members)
+                self.cap.note(early=request in self.unguessed or request in self.job)
             self.waiting[request] = None
         self._look_up(requests)
 
     def _work(self) -> None:
         costs, settings = self.costs, self.settings
-        if missed := [each for each in self.waiting if (each.passes is None if each.guessed else self.shrinking)]:
+        if missed := [request for request in self.waiting if self._needs_redraft(request)]:
             batch = list(islice(self.waiting if self.shrinking else missed, self.serve.batch))
             self.now += costs.repairing(settings, len(batch)) + costs.redrafting(settings, len(batch))
             for request in batch:
                 self._send(request, "redraft")
-        elif not self.members:
-            self._guess(list(islice(self.unguessed, self.serve.batch)))
-        elif self.serve.shrink and self.members.keys() <= self.waiting.keys():  # all other branches are dropped
-            self.now += (settings.depth - self.passes % settings.depth) * costs.draft(self.rows, 1)
-            for request in list(self.members):
+        elif not self.job:
+            self._start_job(list(islice(self.unguessed, self.serve.batch)))
+        elif self.serve.shrink and self.job.keys() <= self.waiting.keys():  # all other branches are dropped
+            passes_left = self.passes_per_draft - self.job_passes % self.passes_per_draft
+            self.now += passes_left * costs.draft(self.job_size, 1)
+            for request in list(self.job):
                 self._send(request, "hit")
         else:
-            self.now += costs.draft(self.rows, min(self.budget, costs.wave))
-            self.passes, members = self.passes + 1, list(self.members)
-            if self.passes == settings.depth * math.ceil(self.budget / costs.wave):
-                self.members = {}
-            self._look_up(members)
+            self.now += costs.draft(self.job_size, min(self.job_budget, costs.wave))
+            self.job_passes += 1
+            requests = list(self.job)
+            if self.job_passes == self.passes_per_draft * math.ceil(self.job_budget / costs.wave):
+                self.job = {}
+            self._look_up(requests)
 
-    def _granted(self) -> int:
+    def _needs_redraft(self, request: _Request) -> bool:
+        return request.ready_after is None if request.guessed else self.shrinking
+
+    def _granted_budget(self) -> int:
         return min(int(self.settings.budget), self.cap.budget)
 
-    def _guess(self, batch: list[_Request]) -> None:
-        costs, k = self.costs, self.settings.depth
-        self.members, self.rows, self.budget, self.passes = dict.fromkeys(batch), len(batch), self._granted(), 0
+    def _start_job(self, batch: list[_Request]) -> None:
+        costs, settings = self.costs, self.settings
+        self.job = dict.fromkeys(batch)
+        self.job_size, self.job_budget, self.job_passes = len(batch), self._granted_budget(), 0
         carried = all(request.origin != "lookup" for request in batch)
-        self.now += costs.repairing(self.settings, self.rows) + costs.guessing(self.settings, self.rows, carried)
+        self.now += costs.repairing(settings, len(batch)) + costs.guessing(settings, len(batch), carried)
         for request in batch:
             del self.unguessed[request]
-            luck, request.guessed, request.passes = self.random.random(), True, None
-            if luck < costs.curves.hit_rate(k, self.budget, request.origin):
-                rates = (costs.curves.hit_rate(k, waves * costs.wave, request.origin) for waves in count(1))
-                request.passes = k * next(waves for waves, rate in enumerate(rates, 1) if luck < rate)
+            request.guessed, request.ready_after = True, None
+            draw = self.rng.random()
+            if draw < costs.curves.hit_rate(settings.depth, self.job_budget, request.origin):
+                rates = (
+                    costs.curves.hit_rate(settings.depth, waves * costs.wave, request.origin) for waves in count(1)
+                )
+                waves_needed = next(waves for waves, rate in enumerate(rates, 1) if draw < rate)
+                request.ready_after = waves_needed * self.passes_per_draft
         self._look_up(batch)
 
     def _look_up(self, requests: list[_Request]) -> None:
         for request in requests:
             if request in self.waiting and request.guessed:
-                if request.passes is None and self.settings.fallback == "fast":
-                    self._send(request, "lookup")
-                elif request.passes is not None and (request not in self.members or request.passes <= self.passes):
+                if request.ready_after is None:
+                    if self.settings.fallback == "fast":
+                        self._send(request, "lookup")
+                elif request not in self.job or request.ready_after <= self.job_passes:
                     self._send(request, "hit")
 
     def _send(self, request: _Request, origin: str) -> None:
         del self.waiting[request]
-        request.origin, request.guessed, self.unguessed[request] = origin, False, None
+        self.unguessed[request] = None
+        request.origin, request.guessed = origin, False
         self.origins.append(origin)
         if self.serve.shrink:
-            self.members.pop(request, None)
-        self.owed[request.verifier] -= 1
-        if not self.owed[request.verifier]:
-            heapq.heappush(self.arrivals, (self.now + self.away, request.verifier))
-            self.log.append((self.now, self.idle, self._granted()))
+            self.job.pop(request, None)
+        self.drafts_owed[request.verifier] -= 1
+        if not self.drafts_owed[request.verifier]:
+            heapq.heappush(self.arrivals, (self.now + self.turnaround, request.verifier))
+            self.replies.append(_Reply(self.now, self.idle, self._granted_budget()))

@@ -1,36 +1,62 @@
-"""An evaluation's three files."""
+"""The files in which `evaluate`, `compare` and `plan` leave their results. Earlier ones are never overwritten."""
 
-import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from foredraft.inference.messages import Answer, Prompt
+from foredraft.inference.evaluation.report.tables import Table
 from foredraft.models.common.files import atomic, read_json, set_aside, write_json
 
 log = logging.getLogger(__name__)
 
-FILES = ("results.json", "generations.jsonl", "report.html")
+
+class Report(NamedTuple):
+    html: str
+    tables: dict[str, Table]
+    plots: dict[str, str]  # SVG documents
 
 
-def read_results(out: Path) -> dict[str, Any] | None:
-    found = read_json(out / "results.json") if all((out / name).exists() for name in FILES) else None
-    return found if isinstance(found, dict) else None
+class ResultFiles(NamedTuple):
+    """One command's: STEM.json, a page, tables/STEM-*.csv and plots/STEM-*.svg. The stem keeps commands apart."""
+
+    stem: str
+    page: str
+    attachments: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.stem}.json", self.page, *self.attachments]
+
+    def read(self, out: Path) -> dict[str, Any] | None:
+        """The results, if they were written to the end."""
+        if not all((out / name).exists() for name in self.names):
+            return None
+        results = read_json(out / f"{self.stem}.json")
+        return results if isinstance(results, dict) else None
+
+    def write(
+        self, out: Path, results: dict[str, Any], render: Callable[[dict[str, Any]], Report], *attachments: str
+    ) -> None:
+        """The data comes first, so that a failure to render loses no measurement, and the page last."""
+        self.set_aside(out)
+        for name, text in zip(self.attachments, attachments, strict=True):
+            _write_text(out / name, text)
+        write_json(out / f"{self.stem}.json", results)
+        report = render(results)
+        for name, table in report.tables.items():
+            _write_text(out / "tables" / f"{self.stem}-{name}.csv", table.as_csv())
+        for name, plot in report.plots.items():
+            _write_text(out / "plots" / f"{self.stem}-{name}.svg", plot)
+        _write_text(out / self.page, report.html)
+        log.info("The report is %s. Its tables and plots are also in tables/ and plots/", out / self.page)
+
+    def set_aside(self, out: Path, *others: str) -> None:
+        """Moves this command's files, and `others`, to the next free `out/earlier/N`."""
+        patterns = [*self.names, *others, f"tables/{self.stem}-*.csv", f"plots/{self.stem}-*.svg"]
+        set_aside(out, [str(path.relative_to(out)) for pattern in patterns for path in out.glob(pattern)])
 
 
-def write_results(
-    out: Path, results: dict[str, Any], prompts: list[Prompt], answers: dict[str, list[Answer]], tokenizer: Any
-) -> None:
-    from foredraft.inference.evaluation.report.pages import render_report  # matplotlib takes a while to import
-
-    set_aside(out, FILES)
-    with atomic(out / "generations.jsonl") as partial, partial.open("w", encoding="utf-8") as file:
-        for index, prompt in enumerate(prompts):
-            for mode, found in answers.items():
-                tokens = found[index].tokens
-                row = {"index": index, "mode": mode, "prompt": prompt.text, "token_ids": tokens}
-                file.write(json.dumps(row | {"text": tokenizer.decode(tokens, skip_special_tokens=True)}) + "\n")
-    write_json(out / "results.json", results)
-    with atomic(out / "report.html") as partial:
-        partial.write_text(render_report(results), encoding="utf-8")
-    log.info("The report is %s", out / "report.html")
+def _write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")

@@ -1,27 +1,27 @@
-"""An evaluation's tables and sentences, built once for both the terminal and the page."""
+"""Tables, built once for the terminal, the page and CSV."""
 
+import csv
 from dataclasses import dataclass
+from io import StringIO
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from foredraft.inference.settings import MODES
+Row = dict[str, Any]
+Columns = dict[str, tuple[str, str]]  # for each key of a row: its heading and its format
 
-Results = dict[str, Any]
-
-# For each key of a row: its heading, and its format if it is a number.
-COLUMNS = {
-    "category": ("category", None),
+COLUMNS: Columns = {
+    "category": ("category", "{}"),
     "context": ("context, up to", "{}"),
     "rounds": ("rounds", "{}"),
     "prompts": ("prompts", "{}"),
     "batch_size": ("batch size", "{}"),
-    "mode": ("mode", None),
+    "mode": ("mode", "{}"),
     "k": ("K", "{}"),
     "budget": ("budget", "{}"),
-    "fanout": ("fan-out", None),
-    "glue": ("glue", None),
-    "hardware": ("hardware", None),
+    "fanout": ("fan-out", "{}"),
+    "glue": ("glue", "{}"),
+    "hardware": ("hardware", "{}"),
     "tokens_per_second": ("tokens a second", "{:.1f}"),
     "seconds_per_token": ("seconds a token", "{:.4f}"),
     "speedup": ("speed-up", "{:.2f}x"),
@@ -30,7 +30,8 @@ COLUMNS = {
     "drafted_per_round": ("drafted a round", "{:.1f}"),
     "hit_rate": ("hit rate", "{:.2f}"),
 }
-FIGURES = ("mode", "tokens_per_second", "speedup", "tokens_per_round", "hit_rate")
+GROUP_LABELS = ("category", "prompts", "batch_size")  # shown only where a group of rows starts, so that it stands out
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 class Cell(NamedTuple):
@@ -41,107 +42,67 @@ class Cell(NamedTuple):
 @dataclass
 class Table:
     title: str
-    headings: list[str]
-    rows: list[list[Cell]]
+    columns: Columns
+    rows: list[Row]  # a row's `intervals` has [low, high] by key
+
+    @property
+    def headings(self) -> list[str]:
+        return [heading for heading, _ in self.columns.values()]
+
+    def cells(self) -> list[list[Cell]]:
+        lines, previous = [], None
+        for row in self.rows:
+            group = [row.get(key) for key in GROUP_LABELS]
+            shown = {key: value for key, value in row.items() if key not in GROUP_LABELS or group != previous}
+            lines.append([_cell(shown, key, form) for key, (_, form) in self.columns.items()])
+            previous = group
+        return lines
+
+    def as_text(self) -> str:
+        lines = [[" ".join(cell) for cell in line] for line in self.cells()]
+        return f"{self.title}\n{tabulate(lines, self.headings, disable_numparse=True)}"
+
+    def as_csv(self) -> str:
+        """Headed by the JSON's keys, with unrounded numbers, and an interval in KEY_low and KEY_high."""
+        by_column: dict[str, list[Any]] = {}
+        for key in self.columns:
+            by_column[key] = [_csv_value(row.get(key)) for row in self.rows]
+            intervals = [row.get("intervals", {}).get(key) for row in self.rows]
+            if any(intervals):
+                by_column[f"{key}_low"] = [interval and interval[0] for interval in intervals]
+                by_column[f"{key}_high"] = [interval and interval[1] for interval in intervals]
+        file = StringIO()
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        writer.writerow(by_column)
+        writer.writerows(zip(*by_column.values(), strict=True))
+        return file.getvalue()
 
 
-def tables(results: Results) -> dict[str, Table]:
-    """Those that have rows, the two that every evaluation has first."""
-    hardware, steady = results["settings"]["hardware"], results["without_loops"]
-    placed = [row | {"hardware": hardware[row["mode"]]} for row in _rows(results["modes"])]
-    categories = [
-        row
-        for name, group in results["categories"].items()
-        for row in _rows(group["modes"], category=name, prompts=group["prompts"])
-    ]
-    batches = [row for group in results["batch_sizes"] for row in _rows(group["modes"], batch_size=group["batch_size"])]
-    contexts = [{"mode": mode["mode"], **row} for mode in placed for row in mode.get("by_context", [])]
-    found = {
-        "modes": make_table("Speed, with 95% intervals" if results["prompts"] > 1 else "Speed", placed, *FIGURES),
-        "setup": make_table("Setup", placed, "mode", "k", "drafted_per_round", "budget", "hardware"),
-        "categories": make_table("By category", categories, "category", "prompts", *FIGURES),
-        "without_loops": make_table(
-            f"Without looping answers ({steady['prompts']} of {results['prompts']} prompts)",
-            _rows(steady["modes"]) if steady["prompts"] < results["prompts"] else [],
-            *FIGURES,
-        ),
-        "verifier_share": make_table(
-            "With ar and sd on only the cores that ssd's verifier has", _rows(results["verifier_share"]), *FIGURES
-        ),
-        "contexts": make_table("By length of context", contexts, "mode", "context", "rounds", "tokens_per_round"),
-        "batch_sizes": make_table("By batch size", batches, "batch_size", *FIGURES, "seconds_per_token", "k", "budget"),
-        "sweep": make_table("Sweep, by replay", results["sweep"], *COLUMNS),
-    }
-    return {name: table for name, table in found.items() if table.rows}
-
-
-def conditions(results: Results) -> str:
-    decode, prompts = results["settings"]["decode"], results["prompts"]
-    copying = "" if decode["copy"] else ", no copying"
-    sampling = f"temperature {decode['temperature']:g}" if decode["temperature"] else "greedy"
-    trees = f", trees of width {decode['width']}" if decode["width"] > 1 else ""
-    return (
-        f"{prompts} {'prompt' if prompts == 1 else 'prompts'}, max_new_tokens={decode['max_new_tokens']}, "
-        f"{sampling}, {results['settings']['dtype']}, batch size {decode['batch_size']}{trees}{copying}"
-    )
-
-
-def cautions(results: Results) -> list[str]:
-    """What a reader must not miss."""
-    said = []
-    if results["speculator_lost"]:
-        said.append(
-            "Warning: the speculator was lost during the run, so the ssd figures include rounds decoded without it."
-        )
-    if results.get("compile_failed"):
-        said.append("Warning: compiling failed, so these speeds are those of uncompiled layers.")
-    if seen := results.get("prompts_trained_on"):
-        said.append(f"Warning: {seen} of these prompts are also in the training data, which flatters the drafter.")
-    if trained_for := results.get("trained_for"):
-        said.append(f"The drafter was trained for other weights, those of {printable(trained_for)}. init= adapts it.")
-    return said
-
-
-def remarks(results: Results) -> list[str]:
-    said = [f"Loading and compiling took {results['setup_seconds']:.1f} s, which the speeds leave out."]
-    if " + " in results["settings"]["hardware"].get("ssd", ""):
-        said.append("The hardware of ssd is the target's + the drafter's.")
-    if looping := results["prompts"] - results["without_loops"]["prompts"]:
-        said.append(f"Answers that end in a loop, which is easy to draft: {looping} of {results['prompts']}.")
-    return said
+def make_table(title: str, rows: list[Row], *keys: str, columns: Columns = COLUMNS) -> Table:
+    """With those of `keys` that any row has."""
+    return Table(title, {key: columns[key] for key in keys if any(key in row for row in rows)}, rows)
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would obey, or UTF-8 could not encode."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Escapes control characters, and what UTF-8 cannot encode."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _rows(modes: Results, **labels: object) -> list[dict[str, Any]]:
-    """A row a mode. Only the first has the labels, so that the group stands out."""
-    rows = [{"mode": mode, **modes[mode]} for mode in MODES if mode in modes]
-    return [row | labels for row in rows[:1]] + rows[1:]
-
-
-def make_table(title: str, rows: list[dict[str, Any]], *keys: str, columns: dict[str, Any] = COLUMNS) -> Table:
-    used = [key for key in keys if any(key in row for row in rows)]
-    cells = [[_cell(row, key, columns[key][1]) for key in used] for row in rows]
-    return Table(title, [columns[key][0] for key in used], cells)
-
-
-def _cell(row: dict[str, Any], key: str, form: str | None) -> Cell:
-    """Blank where a figure does not apply, and n/a where there was nothing to measure it on."""
+def _cell(row: Row, key: str, form: str) -> Cell:
+    """Blank where a metric does not apply, and n/a where there was nothing to measure it on."""
     if key not in row:
         return Cell("")
     if row[key] is None:
         return Cell("n/a")
     if key == "k" and row.get("cutoffs"):
         return Cell(f"up to {row[key]}")
-    if not form:
-        return Cell(printable(str(row[key])))
-    ends = [form.removesuffix("x").format(end) for end in row.get("intervals", {}).get(key, [])]
-    return Cell(form.format(row[key]), f"[{', '.join(ends)}]" if ends else "")
+    bounds = [form.removesuffix("x").format(bound) for bound in row.get("intervals", {}).get(key, [])]
+    return Cell(printable(form.format(row[key])), f"[{', '.join(bounds)}]" if bounds else "")
 
 
-def plain(table: Table) -> str:
-    rows = [[" ".join(cell) for cell in row] for row in table.rows]
-    return f"{table.title}\n{tabulate(rows, table.headings, disable_numparse=True)}"
+def _csv_value(value: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running a user's text as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
