@@ -63,13 +63,14 @@ def play(
     start = time.perf_counter()
 
     def verifier(number: int) -> Played:
-        client, answers, trace = ServiceSpeculator(settings, target), [], []
+        answers, trace = [], []
+        client = ServiceSpeculator(settings, target)
         client.connect(settings)
         order = [(number + step) % len(recordings) for step in range(len(recordings))]
-        mine = [recordings[index] for index in order]
-        requests = [Request(each.prompt, len(each.answer), seed=each.seed) for each in mine]
+        ordered = [recordings[index] for index in order]
+        requests = [Request(recording.prompt, len(recording.answer), seed=recording.seed) for recording in ordered]
         while time.perf_counter() < start + seconds:
-            for answer in decode(requests, settings, Paced(mine, verify), client, trace=trace):
+            for answer in decode(requests, settings, Paced(ordered, verify), client, trace=trace):
                 over = time.perf_counter() > start + seconds
                 if answer.done or over:
                     answers.append((order[answer.index], answer))

@@ -37,7 +37,7 @@ def main(checkpoint: str, target: str | None = None) -> None:
         engine.generate(["Explain why the sky is blue."])
         used = {"verifier": resident(me), "speculator": resident(me.children()[0])}
         needed = {"verifier": weight_bytes(engine.verifier.target.model) + engine.verifier.target.cache.kv.nbytes}
-        needed["speculator"] = weight_bytes(engine.inline.drafter)
+        needed["speculator"] = weight_bytes(engine.drafter)
         for side, figures in used.items():
             above = ", ".join(f"{kind} {(value - baseline[kind]) / 1e6:.0f} MB" for kind, value in figures.items())
             print(f"{side}: weights and caches {needed[side] / 1e6:.0f} MB; above the imports: {above}")

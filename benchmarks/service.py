@@ -62,7 +62,8 @@ class Bench:
         """Answers to replay, and the rounds that the engine's own speculator gives them."""
         with self.engine(mode="ar", batch_size=len(PROMPTS)) as engine:
             recorded = engine.record(engine.generate(PROMPTS))
-            self.source, self.recordings = engine.source, [each._replace(taps=each.taps.cpu()) for each in recorded]
+            self.source = engine.source
+            self.recordings = [recording._replace(taps=recording.taps.cpu()) for recording in recorded]
             if self.arguments.measure != "load":
                 self.expected = replay(recorded, engine.inline, replace(self.settings, budget=self.arguments.budget[0]))
         torch.set_num_threads(1)
@@ -82,13 +83,17 @@ class Bench:
 
     def hit(self) -> Iterator[Json]:
         """The real target, on the cores that it has under ssd. The two take turns, so that drift hits both."""
-        with service(**self.keys) as (address, _), self.engine() as own, self.engine(service=address) as served:
-            requests = [own.request(prompt) for prompt in PROMPTS[:4]]
+        with (
+            service(**self.keys) as (address, _),
+            self.engine() as alone,
+            self.engine(service=address) as served,
+        ):
+            requests = [alone.request(prompt) for prompt in PROMPTS[:4]]
             for budget in self.arguments.budget:
-                traces: dict[Engine, list[Span]] = {own: [], served: []}
+                traces: dict[Engine, list[Span]] = {alone: [], served: []}
                 for turn, request in enumerate([replace(requests[0], max_new_tokens=16), *requests]):
                     for engine, trace in traces.items():
-                        with running_on(own.placement.verifier_cores):
+                        with running_on(alone.placement.verifier_cores):
                             settings = replace(engine.settings, budget=budget)
                             finished(engine.run([request], settings, trace if turn else None))
                 local, remote = (handoff(trace) for trace in traces.values())
@@ -162,8 +167,8 @@ class Bench:
                 yield {
                     "temperature": temperature,
                     "answers": len(requests),
-                    "unchanged": sum(answers[each.index].tokens == each.tokens for each in expected),
-                    "joined_again": sum([r.hit for r in each.rounds].count(None) > 1 for each in answers.values()),
+                    "unchanged": sum(answers[plain.index].tokens == plain.tokens for plain in expected),
+                    "joined_again": sum([r.hit for r in a.rounds].count(None) > 1 for a in answers.values()),
                 }
 
 

@@ -4,47 +4,35 @@ import logging
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import torch
 
 from foredraft.inference.auto.payoff import PayoffGuard
-from foredraft.inference.auto.profile import fit_profile
+from foredraft.inference.auto.profile import CALIBRATION_PROMPTS, CALIBRATION_TOKENS, fit_profile
 from foredraft.inference.auto.timing import Timers
 from foredraft.inference.auto.tuner import TunedSettings, Tuner
-from foredraft.inference.loop import Speculator, cache_shape, decode, finished
+from foredraft.inference.loop import cache_shape, decode, finished
 from foredraft.inference.messages import Answer, Penalties, Prompt, Request, Span, request_seed
 from foredraft.inference.replay import Recording, record
 from foredraft.inference.runtime.loading import load_drafter, load_verifier
 from foredraft.inference.runtime.placement import Placement
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.interface import Speculator
 from foredraft.inference.speculator.local import LocalSpeculator
-from foredraft.inference.speculator.runner import DraftRunner
-from foredraft.inference.transport.process import INTERRUPTED, ProcessSpeculator
+from foredraft.inference.speculator.runner import DraftRunner, make_runner
+from foredraft.inference.transport.process import ProcessSpeculator
 from foredraft.models.chat.prompts import Messages, check_fits, encode_prompt
 from foredraft.models.common.hardware import explaining_out_of_memory, running_on
-from foredraft.models.drafter import ASSUMED_PROFILE, Profile
+from foredraft.models.drafter import Drafter, Profile
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint, LanguageModelCheckpoint, open_checkpoint
 from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
 
-if TYPE_CHECKING:
-    from foredraft.inference.service.client import ServiceSpeculator
-
 log = logging.getLogger(__name__)
 
-NO_DRAFTER = "checkpoint is not set: name a drafter. With target.name, ar needs none, nor does ssd with decode.service"
-
-# A language model comes without a profile, so one is fitted on the target's answers to these.
-CALIBRATION_PROMPTS = (
-    "Why does bread go stale faster in the fridge?",
-    "Write a function that merges two sorted lists.",
-    "A tank fills at 12 litres a minute and leaks 3. How long until it holds 180 litres?",
-    "Draft a short note that moves a meeting to Thursday.",
-    "Compare renting and buying a bicycle for a summer.",
-    "Tell a story about a lighthouse keeper's cat.",
-)
+NO_DRAFTER = "checkpoint is not set: set checkpoint=FOLDER, or set target.name and decode without a drafter, in mode ar"
 
 
 def open_models(
@@ -86,38 +74,35 @@ class Engine:
         target: TargetSettings | None = None,
         modes: Sequence[str] | None = None,
     ) -> None:
-        self.settings, self.target = settings or DecodeSettings(), target or TargetSettings()
-        modes = modes or [self.settings.mode]
-        self.source, self.checkpoint = open_models(checkpoint, self.target, modes)
-        self.placement = Placement.choose(self.target, self.settings)
-        self._name, self._remote = str(checkpoint), None
-        self._service: ServiceSpeculator | None = None
-        if self.placement.served:
-            from foredraft.inference.service import client
-
-            self._service = client.ServedSpeculator(self.settings, self.source, self.checkpoint)
+        self.settings = settings = settings or DecodeSettings()
+        self.target = target = target or TargetSettings()
+        modes = modes or [settings.mode]
+        self.source, self.checkpoint = open_models(checkpoint, target, modes)
+        self.placement = placement = Placement.choose(target, settings)
+        self._checkpoint_name = str(checkpoint)
+        self._remote: Speculator | None = None  # ssd's
+        self._lost_in_warm_up = 0
         self._running: Generator[Answer, None, None] | None = None
         self._guards: dict[str, PayoffGuard] = {}
+
+        uses_ssd = "ssd" in modes or ("auto" in modes and placement.served)
+        needs_device = self.checkpoint and not placement.served and {"ssd", "auto"} & set(modes)
+        taken = placement.speculator if needs_device else None
         try:
-            if {"ssd", "auto"} & {*modes} and self._service:
-                self._service.connect(replace(self.settings, k=self.settings.depth))
-            elif "ssd" in modes:
-                self._remote = self._start_remote()
-            may_overlap = self._remote or ("auto" in modes and self.checkpoint and not self._service)
-            taken = self.placement.speculator if may_overlap else None
-            dtype, home = self.settings.dtype, self.placement.verifier
-            self.verifier = load_verifier(self.source, dtype, home, self.target.compile, self.target.devices, taken)
-            self.placement = replace(self.placement, shards=self.verifier.target.devices)
-            if self._remote:
-                self._remote.connect(self.profile)
+            remote = self._speculator("ssd") if uses_ssd else None  # first, so that the two models load at once
+            self.verifier = load_verifier(
+                self.source, settings.dtype, placement.verifier, target.compile, target.devices, taken
+            )
+            self.placement = replace(placement, shards=self.verifier.target.devices)
+            if remote:
+                remote.prepare(replace(settings, k=settings.depth), lambda: self.profile)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        for speculator in self._remote, self._service:
-            if speculator:
-                speculator.close()
+        if self._remote:
+            self._remote.close()
 
     def __enter__(self) -> Self:
         return self
@@ -157,58 +142,42 @@ class Engine:
         if self._running:
             self._running.close()
         plan = self._plan_for(requests, settings or self.settings)
-        self._speculator(plan.settings)  # like `plan`, this may need a run of its own
-        self._running = running = self._run(requests, plan, trace)
+        speculator = self._prepare(plan.settings)
+        if speculator and plan.round_costs:
+            # A guard outlasts its run, so that what drafting gained on earlier prompts counts.
+            speculator = self._guards.setdefault(repr(plan), PayoffGuard(speculator, plan.round_costs))
+        self._running = running = self._decode(requests, plan, speculator, trace)
         yield from running
         if self._running is not running:
             raise ForedraftError("an engine decodes one run at a time, and a later one has ended this one")
 
-    def _run(
-        self, requests: Sequence[Request], plan: TunedSettings, trace: list[Span] | None
+    def _decode(
+        self, requests: Sequence[Request], plan: TunedSettings, speculator: Speculator | None, trace: list[Span] | None
     ) -> Generator[Answer, None, None]:
-        settings, speculator = plan.settings, self._speculator(plan.settings)
-        if self._service and speculator is self._service:
-            if self._service.taps is None:
-                self._service.connect(settings)
-            self.verifier.configure(settings, self._service.taps or (), self._service.vocabulary)
-        elif speculator:
-            self.verifier.configure(settings, self._drafter().taps, speculator.vocabulary)
-        else:
-            self.verifier.configure(settings)
-        share = self.placement.verifier_cores if settings.mode == "ssd" else None
-        with running_on(share), explaining_out_of_memory("decode.batch_size", "decode.max_new_tokens", "decode.budget"):
-            drafts = self._guarded(speculator, plan) if speculator else None
-            yield from decode(requests, settings, self.verifier, drafts, plan.fast_from, trace)
-
-    def _guarded(self, speculator: Speculator, plan: TunedSettings) -> Speculator:
-        """A guard outlasts its run, so that what drafting gained on earlier prompts counts."""
-        if plan.round_costs is None:
-            return speculator
-        guard = self._guards.get(key := repr(plan))
-        if guard is None or guard.speculator is not speculator:
-            guard = self._guards[key] = PayoffGuard(speculator, plan.round_costs)
-        return guard
+        cores = self.placement.verifier_cores if plan.settings.mode == "ssd" else None
+        with running_on(cores), explaining_out_of_memory("decode.batch_size", "decode.max_new_tokens", "decode.budget"):
+            yield from decode(requests, plan.settings, self.verifier, speculator, plan.fast_from, trace)
 
     def warm_up(self, requests: Sequence[Request], settings: DecodeSettings | TunedSettings) -> None:
         """Allocate the caches that `requests` need, and pay what only the first rounds cost."""
         plan = self._plan_for(requests, settings)._replace(round_costs=None)
-        settings, fast_from = plan.settings, plan.fast_from
-        speculator = self._speculator(settings)
-        rows, slots = cache_shape(requests, settings, speculator is not None)
+        speculator = self._prepare(plan.settings)
+        rows, slots = cache_shape(requests, plan.settings, speculator is not None)
         self.verifier.target.reserve(rows, slots)
         if speculator:
-            speculator.begin(settings, rows, slots, fast_from)
+            speculator.begin(plan.settings, rows, slots, plan.fast_from)
         short = [
-            Request(each.prompt[:32], min(each.max_new_tokens, 24), penalties=each.penalties)
-            for each in requests[:rows]
+            Request(request.prompt[:32], min(request.max_new_tokens, 24), penalties=request.penalties)
+            for request in requests[:rows]
         ]
         finished(self.run(short, plan))
-        if self._service:
-            self._service.lost = 0  # it, too, may have been slow in its first rounds
+        if self._remote:
+            self._lost_in_warm_up = self._remote.lost  # a service, too, may be slow in its first rounds
 
     @property
     def speculator_lost(self) -> bool:
-        return any(speculator and speculator.lost for speculator in (self._remote, self._service))
+        """Whether a round since the warm-up had to go without its draft."""
+        return self._remote is not None and self._remote.lost > self._lost_in_warm_up
 
     def plan(self, settings: DecodeSettings | TunedSettings) -> TunedSettings:
         """With each `auto` chosen, which the first time takes a few timed passes."""
@@ -223,66 +192,83 @@ class Engine:
 
     @cached_property
     def tuner(self) -> Tuner:
-        place, checkpoint = self.placement, self.checkpoint
-
-        def profile() -> Profile:
-            return ((checkpoint and checkpoint.profile) or ASSUMED_PROFILE) if place.served else self.profile
-
+        @cache
         def runner(device: torch.device) -> DraftRunner:
-            return (self.inline if device == place.verifier else self._load_speculator(device)).runner
+            return self._local.runner if device == self.placement.verifier else make_runner(self._load_drafter(device))
 
-        timers = Timers(self.verifier, checkpoint.taps if checkpoint else (), cache(runner))
-        return Tuner(timers, place, profile if checkpoint or place.served else None)
+        timers = Timers(self.verifier, self.checkpoint.taps if self.checkpoint else (), runner)
+        return Tuner(timers, self.placement, self.checkpoint, lambda: self.profile)
 
     def record(self, answers: Sequence[Answer]) -> list[Recording]:
-        self.verifier.configure(self.settings, self._drafter().taps)
-        return [record(self.verifier, a.request.prompt, a.tokens, a.request.seed) for a in answers]
+        self.verifier.configure(self.settings, self._require_checkpoint().taps)
+        return [record(self.verifier, answer.request.prompt, answer.tokens, answer.request.seed) for answer in answers]
 
     @cached_property
     def profile(self) -> Profile:
-        if stored := self._drafter().profile:
+        """The drafter's. If none is stored, fitting one takes a run of the target."""
+        if stored := self._require_checkpoint().profile:
             return stored
-        greedy = DecodeSettings(mode="ar", batch_size=len(CALIBRATION_PROMPTS))
-        prompts = [encode_prompt(self.source, prompt)[: self.source.context // 2] for prompt in CALIBRATION_PROMPTS]
-        requests = [make_request(self.source, prompt, 48, 0, "a calibration prompt") for prompt in prompts]
-        return fit_profile(self.inline.drafter, self.record(finished(self.run(requests, greedy))), greedy).profile
+        source, greedy = self.source, DecodeSettings(mode="ar", batch_size=len(CALIBRATION_PROMPTS))
+        prompts = [encode_prompt(source, prompt)[: source.context // 2] for prompt in CALIBRATION_PROMPTS]
+        requests = [make_request(source, prompt, CALIBRATION_TOKENS, 0, "a calibration prompt") for prompt in prompts]
+        recordings = self.record(finished(self.run(requests, greedy)))
+        return fit_profile(self.drafter, recordings, greedy).profile
+
+    @property
+    def drafter(self) -> Drafter:
+        """In this process, beside the target."""
+        return self._local.drafter
 
     @cached_property
     def inline(self) -> LocalSpeculator:
-        """The speculator of sd and of replay: in this process, beside the target."""
-        return self._load_speculator(self.placement.verifier)
+        """The speculator of sd, for a replay in any mode: its drafter has a profile."""
+        self.drafter.profile = self.profile
+        return self._local
 
-    def _load_speculator(self, device: torch.device) -> LocalSpeculator:
-        return LocalSpeculator(load_drafter(self._drafter(), self.settings.dtype, device, self.target.compile))
+    @cached_property
+    def _local(self) -> LocalSpeculator:
+        return LocalSpeculator(self._load_drafter(self.placement.verifier))
 
-    def _drafter(self) -> Checkpoint | LanguageModelCheckpoint:
+    def _load_drafter(self, device: torch.device) -> Drafter:
+        return load_drafter(self._require_checkpoint(), self.settings.dtype, device, self.target.compile)
+
+    def _require_checkpoint(self) -> Checkpoint | LanguageModelCheckpoint:
         if self.checkpoint is None:
             raise ForedraftError(NO_DRAFTER)
         return self.checkpoint
 
-    def _speculator(self, settings: DecodeSettings) -> "LocalSpeculator | ProcessSpeculator | ServiceSpeculator | None":
-        mode = settings.mode
-        if mode == "sd" and not settings.drafter_alone:
-            self.inline.drafter.profile = self.profile
-        if mode == "ssd" and self._service:
-            return self._service
-        if mode == "ssd" and (self._remote is None or self._remote.lost == INTERRUPTED):
-            self.close()
-            self._remote = self._start_remote()
-            self._remote.connect(self.profile)
-        return self._remote if mode == "ssd" else self.inline if mode == "sd" else None
+    def _prepare(self, settings: DecodeSettings) -> Speculator | None:
+        """Make both sides ready for a run."""
+        if settings.mode == "ar":
+            self.verifier.configure(settings)
+            return None
+        speculator = self._speculator(settings.mode)
+        taps, vocabulary = speculator.prepare(settings, lambda: self.profile)
+        self.verifier.configure(settings, taps, vocabulary)
+        return speculator
 
-    def _start_remote(self) -> ProcessSpeculator:
-        self._drafter()
-        if self.placement.shared:
-            log.warning(
-                "ssd has no second device here: both sides share %s, so it will be slow.", self.placement.verifier
-            )
-        return ProcessSpeculator(
-            checkpoint=self._name,
+    def _speculator(self, mode: str) -> Speculator:
+        """The one place that knows where a speculator runs. Each is made on first use."""
+        if mode == "sd":
+            return self._local
+        if self._remote:
+            return self._remote
+        settings, placement = self.settings, self.placement
+        if placement.served:
+            from foredraft.inference.service.client import ServiceSpeculator  # only a service needs ZeroMQ
+
+            self._remote = client = ServiceSpeculator(settings, self.source, self.checkpoint)
+            client.connect(replace(settings, k=settings.depth))
+            return client
+        self._require_checkpoint()
+        if placement.shared:
+            log.warning("ssd has no second device here: both sides share %s, so it will be slow.", placement.verifier)
+        self._remote = ProcessSpeculator(
+            checkpoint=self._checkpoint_name,
             target=self.source.name,
-            dtype=self.settings.dtype,
-            device=str(self.placement.speculator),
-            cores=self.placement.speculator_cores,
+            dtype=settings.dtype,
+            device=str(placement.speculator),
+            cores=placement.speculator_cores,
             compile=self.target.compile,
         )
+        return self._remote

@@ -1,6 +1,5 @@
 """The one loop. Without a speculator it is ar; with one in line, sd; with one that works ahead, ssd."""
 
-import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from time import perf_counter
@@ -10,28 +9,17 @@ import torch
 
 from foredraft.inference.messages import NO_DRAFT, Answer, Draft, Request, Round, Span, Verdict, node_depths
 from foredraft.inference.settings import DecodeSettings
-
-log = logging.getLogger(__name__)
+from foredraft.inference.speculator.interface import Speculator
 
 JOINING_AT_ONCE = 16  # requests, so that the first tokens of a large batch do not wait for all its prompts
 
 
-class SpeculatorLost(Exception):
-    """The speculator died or hangs. The answers do not depend on it."""
-
-
 class Verifies(Protocol):
+    """The target's `Verifier`, or a recording of it."""
+
     def begin(self, requests: Sequence[Request], rows: int, slots: int) -> None: ...
     def join(self, active: list[Answer], joining: list[Answer]) -> list[Verdict]: ...
     def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]: ...
-
-
-class Speculator(Protocol):
-    spans: list[Span]
-
-    def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None) -> None: ...
-    def propose(self, verdicts: list[Verdict]) -> list[Draft]: ...
-    def end(self) -> None: ...
 
 
 def cache_shape(requests: Sequence[Request], settings: DecodeSettings, drafts: bool) -> tuple[int, int]:
@@ -62,37 +50,19 @@ def decode(
     latest: dict[int, Verdict] = {}
     try:
         while waiting or active:
-            if waiting and len(active) < rows:
-                served = [waiting.popleft() for _ in range(min(rows - len(active), len(waiting), JOINING_AT_ONCE))]
+            if room := min(rows - len(active), len(waiting), JOINING_AT_ONCE):
+                served = [waiting.popleft() for _ in range(room)]
                 verdicts = verifier.join(active, served)
-                active += served
                 for answer, verdict in zip(served, verdicts, strict=True):
                     _extend(answer, verdict.tokens[-1:])
+                active += served
             else:
-                served, asked, drafts = active, perf_counter(), [NO_DRAFT] * len(active)
-                try:
-                    if speculator:
-                        drafts = speculator.propose([latest[answer.index] for answer in active])
-                except SpeculatorLost as lost:
-                    log.warning("The drafter's process %s. Going on without it, at the speed of ar.", lost)
-                    speculator = None
-                drafted = perf_counter()
-                verdicts = verifier.verify(active, drafts)
-                for answer, draft, verdict in zip(active, drafts, verdicts, strict=True):
-                    given = _extend(answer, verdict.tokens)
-                    if draft is not NO_DRAFT:
-                        longest = max(node_depths(draft))
-                        answer.rounds.append(Round(draft.tokens, given - 1, draft.depth, draft.hit, longest))
-                if speculator:
-                    if trace is not None and drafts[0].tokens:
-                        hits = {draft.hit for draft in drafts}
-                        wait = "join" if None in hits else "miss" if False in hits else "hit"
-                        trace += [*speculator.spans, Span("target", wait, asked, drafted)]
-                        trace.append(Span("target", "verify", drafted, perf_counter()))
-                    speculator.spans.clear()
+                served = active
+                verdicts = _round(active, [latest[answer.index] for answer in active], verifier, speculator, trace)
 
             latest |= {verdict.request: verdict for verdict in verdicts}
             elapsed = perf_counter() - clock
+            clock += elapsed
             for answer in active:
                 answer.latency += elapsed
             for answer in served:
@@ -100,12 +70,38 @@ def decode(
                 answer.prefill_seconds = answer.prefill_seconds or answer.seconds
                 if answer.done:
                     del latest[answer.index]
-            clock += elapsed
             yield from served
             active = _close_gaps(active)
     finally:
         if speculator:
             speculator.end()
+
+
+def _round(
+    active: list[Answer],
+    previous: list[Verdict],
+    verifier: Verifies,
+    speculator: Speculator | None,
+    trace: list[Span] | None,
+) -> list[Verdict]:
+    """Trade the `previous` verdicts for drafts, verify those, and add what is accepted to the answers."""
+    asked = perf_counter()
+    drafts = speculator.propose(previous) if speculator else [NO_DRAFT] * len(active)
+    drafted = perf_counter()
+    verdicts = verifier.verify(active, drafts)
+    for answer, draft, verdict in zip(active, drafts, verdicts, strict=True):
+        added = _extend(answer, verdict.tokens)
+        if draft is not NO_DRAFT:
+            answer.rounds.append(Round(draft.tokens, added - 1, draft.depth, draft.hit, max(node_depths(draft))))
+    if speculator:
+        if trace is not None and drafts[0].tokens:
+            hits = {draft.hit for draft in drafts}
+            wait = "join" if None in hits else "miss" if False in hits else "hit"
+            trace += speculator.spans
+            trace.append(Span("target", wait, asked, drafted))
+            trace.append(Span("target", "verify", drafted, perf_counter()))
+        speculator.spans.clear()
+    return verdicts
 
 
 def finished(answers: Iterator[Answer]) -> list[Answer]:

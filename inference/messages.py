@@ -21,8 +21,8 @@ class Penalties(NamedTuple):
     """Under their names in a generation config. The defaults change nothing."""
 
     repetition_penalty: float = 1.0  # divides a positive logit of a token in prompt or answer, and multiplies another
-    presence_penalty: float = 0.0  # is taken from the logit of a token in the answer,
-    frequency_penalty: float = 0.0  # and this once for each time that it occurs there
+    presence_penalty: float = 0.0  # subtracted from the logit of a token in the answer
+    frequency_penalty: float = 0.0  # likewise, once for each time that it occurs there
 
 
 NO_PENALTIES = Penalties()
@@ -52,17 +52,17 @@ class Draft(NamedTuple):
     hit: bool | None = None  # None if no outcome was guessed for this round
 
 
-NO_DRAFT = Draft([], [])  # there is no speculator
+NO_DRAFT = Draft([], [])  # there is no speculator, or it has failed
 EMPTY_DRAFT = Draft([], [], depth=0)  # there is one, and drafting does not pay. That counts as a round
 
 
 def padded(drafts: list[Draft]) -> list[Draft]:
     """All of the largest one's size. The padding hangs from node 0, so that no real node sees it."""
     size = max(len(draft.tokens) for draft in drafts)
-    blanks = [[0] * (size - len(draft.tokens)) for draft in drafts]
+    paddings = [[0] * (size - len(draft.tokens)) for draft in drafts]
     return [
-        draft._replace(tokens=draft.tokens + blank, parents=draft.parents + blank) if blank else draft
-        for draft, blank in zip(drafts, blanks, strict=True)
+        draft._replace(tokens=draft.tokens + padding, parents=draft.parents + padding) if padding else draft
+        for draft, padding in zip(drafts, paddings, strict=True)
     ]
 
 
@@ -90,6 +90,14 @@ class Verdict(NamedTuple):
     node: int  # the last accepted node
     tokens: list[int]  # the accepted tokens, then the bonus token
     taps: Tensor  # [rows, width]: for each token the position before it, so a prompt's first token has none
+
+
+def merge_verdicts(verdicts: list[Verdict]) -> Verdict:
+    """Consecutive verdicts of one request, as if its prompt or its round had been that much longer."""
+    if len(verdicts) == 1:
+        return verdicts[0]
+    tokens = [token for verdict in verdicts for token in verdict.tokens]
+    return verdicts[0]._replace(tokens=tokens, taps=torch.cat([verdict.taps for verdict in verdicts]))
 
 
 class Round(NamedTuple):

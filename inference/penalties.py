@@ -19,14 +19,14 @@ def penalize(logits: Tensor, answers: list[Answer], drafts: list[Draft], tree_ma
     logits = logits.float()
     seen = logits.gather(-1, tokens)
     seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-    if any(each.presence_penalty or each.frequency_penalty for each in penalties):
+    if any(penalty.presence_penalty or penalty.frequency_penalty for penalty in penalties):
         counts = torch.zeros_like(logits).scatter_add_(-1, tokens, in_answer.float()).gather(-1, tokens)
         seen = seen - frequency * counts - presence * (counts > 0)
     return logits.scatter_(-1, tokens, seen)  # all occurrences of a token write the same value
 
 
 def _histories(answers: list[Answer], drafts: list[Draft], tree_mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The tokens up to each node [requests, nodes, places], and which of them are the answer's.
+    """The tokens up to each node [requests, nodes, length], and which of them are the answer's.
 
     Padding repeats the prompt's first token, which changes no penalty.
     """

@@ -12,10 +12,13 @@ from foredraft.inference.loop import decode, finished
 from foredraft.inference.messages import Answer, Draft, Request, Verdict, node_depths
 from foredraft.inference.sampling import accept
 from foredraft.inference.settings import MOST_BRANCH_TOKENS, DecodeSettings
-from foredraft.inference.speculator.branch_cache import BranchCache
+from foredraft.inference.speculator.batch import DraftBatch
+from foredraft.inference.speculator.fanout import Outcomes
+from foredraft.inference.speculator.interface import Speculator, SpeculatorWrapper
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.verifier import Verifier
 from foredraft.models.common.hardware import to_device
+from foredraft.models.drafter import Drafter
 
 BATCH_SIZE = 32
 MOST_NODES = 1024  # in the drafts of one batch
@@ -32,14 +35,15 @@ def record(verifier: Verifier, prompt: list[int], answer: list[int], seed: int =
     return Recording(prompt, answer, verifier.features(prompt + answer[:-1])[1], seed)
 
 
-def replay(recordings: Sequence[Recording], speculator: LocalSpeculator, settings: DecodeSettings) -> list[Answer]:
+def replay(recordings: Sequence[Recording], speculator: Speculator, settings: DecodeSettings) -> list[Answer]:
     """In batches of like length, because attention pays for the longest. The answers come in the order given."""
-    inline = _Inline(speculator) if settings.mode == "ssd" else speculator
     settings = replace(settings, batch_size=max(settings.batch_size, _batch_size(settings)))
     order = sorted(range(len(recordings)), key=lambda index: len(recordings[index].prompt))
     ordered = [recordings[index] for index in order]
-    requests = [Request(each.prompt, len(each.answer), seed=each.seed) for each in ordered]
-    answers = finished(decode(requests, settings, RecordedVerifier(ordered, speculator.runner.device), inline))
+    requests = [Request(recording.prompt, len(recording.answer), seed=recording.seed) for recording in ordered]
+    _, vocabulary = speculator.prepare(settings)
+    verifier = RecordedVerifier(ordered, None if vocabulary is None else vocabulary.device)
+    answers = finished(decode(requests, settings, verifier, speculator))
     return [replace(answer, index=index) for index, answer in sorted(zip(order, answers, strict=True))]
 
 
@@ -49,15 +53,21 @@ def _batch_size(settings: DecodeSettings) -> int:
     return min(BATCH_SIZE, MOST_NODES // settings.size, MOST_BRANCH_TOKENS // (budget * settings.size))
 
 
-class OracleSpeculator(LocalSpeculator):
+class OracleSpeculator(SpeculatorWrapper):
     """ssd in which every outcome was guessed. What it accepts less than sd is the cost of staleness alone."""
 
+    def __init__(self, drafter: Drafter) -> None:
+        self.local = LocalSpeculator(drafter)
+        super().__init__(self.local)
+
     def propose(self, verdicts: list[Verdict]) -> list[Draft]:
-        if ahead := self.ahead:
-            outcomes = {verdict.request: [verdict.node, verdict.tokens[-1]] for verdict in verdicts}
-            real = to_device([[outcomes.get(request, [0, 0])] for request in self.texts], self.runner.device)
-            self.ahead = BranchCache(ahead.batch, ahead.drafts, ahead.glue, *real.unbind(-1))
-        return super().propose(verdicts)
+        def real_outcomes(batch: DraftBatch) -> Outcomes:
+            real = {verdict.request: [verdict.node, verdict.tokens[-1]] for verdict in verdicts}
+            rows = [[real.get(request, [0, 0])] for request in batch.ids]  # a request that has left gets any
+            return Outcomes(*to_device(rows, batch.runner.cache.device).unbind(-1))
+
+        self.local.guess(real_outcomes)
+        return self.local.propose(verdicts)
 
 
 class RecordedVerifier:
@@ -88,16 +98,3 @@ class RecordedVerifier:
             taps = self.taps[answer.index][answer.length - 1 :][: len(path)]
             verdicts.append(Verdict(answer.index, recording.seed, path[-1], [chosen[node] for node in path], taps))
         return verdicts
-
-
-class _Inline:
-    """ssd with a verifier that has always answered already: of all branches, only a hit's is ever drafted."""
-
-    def __init__(self, speculator: LocalSpeculator) -> None:
-        self.speculator, self.spans = speculator, speculator.spans
-        self.begin, self.end = speculator.begin, speculator.end
-
-    def propose(self, verdicts: list[Verdict]) -> list[Draft]:
-        drafts = self.speculator.propose(verdicts)
-        self.speculator.speculate(answered=lambda: True)
-        return drafts

@@ -25,8 +25,9 @@ def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return _top(scores, count)
     blocks = scores.unflatten(-1, (-1, block))
     _, best = _top(blocks.amax(-1), count)
-    values, places = _top(blocks.gather(-2, best[..., None].expand(*best.shape, block)).flatten(-2), count)
-    return values, best.gather(-1, places // block) * block + places % block
+    best_blocks = blocks.gather(-2, best[..., None].expand(*best.shape, block))
+    values, index = _top(best_blocks.flatten(-2), count)
+    return values, best.gather(-1, index // block) * block + index % block
 
 
 def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -42,9 +43,10 @@ def temperature(settings: DecodeSettings) -> float:
     return float(min(max(settings.temperature, TINY), HUGE))
 
 
-def candidates(logits: Tensor, settings: DecodeSettings) -> tuple[Tensor, Tensor | None]:
+def warp_sparse(logits: Tensor, settings: DecodeSettings) -> tuple[Tensor, Tensor | None]:
     """Logits after temperature, top-k and top-p; with their columns, unless they are still all there."""
-    size, columns = logits.shape[-1], None
+    size = logits.shape[-1]
+    columns = None
     if settings.top_k is not None and settings.top_k < size:
         logits, columns = top(logits, settings.top_k)
     scores = logits.float()
@@ -53,25 +55,27 @@ def candidates(logits: Tensor, settings: DecodeSettings) -> tuple[Tensor, Tensor
     scores = scores / temperature(settings)
     if settings.top_p == 1:
         return scores, columns
-    total = scores.logsumexp(-1, keepdim=True)
+    lse = scores.logsumexp(-1, keepdim=True)
     if columns is None:
         best, columns = scores.topk(min(NUCLEUS, size) if scores.is_cpu else size)
-        if best.shape[-1] < size and (best - total).exp().sum(-1).min() < settings.top_p:
+        if best.shape[-1] < size and (best - lse).exp().sum(-1).min() < settings.top_p:
             best, columns = scores.topk(size)
         scores = best
-    chances = (scores - total).exp()
-    return scores.masked_fill(chances.cumsum(-1) - chances >= max(settings.top_p, TINY), -torch.inf), columns
+    probs = (scores - lse).exp()
+    outside = probs.cumsum(-1) - probs >= max(settings.top_p, TINY)
+    return scores.masked_fill(outside, -torch.inf), columns
 
 
 def warp(logits: Tensor, settings: DecodeSettings) -> Tensor:
-    scores, columns = candidates(logits, settings)
+    """Logits after temperature, top-k and top-p, in their own columns."""
+    scores, columns = warp_sparse(logits, settings)
     if columns is None:
         return scores
     return scores.new_full(logits.shape, -torch.inf).scatter_(-1, columns, scores)
 
 
 def sample(logits: Tensor, keys: Tensor, settings: DecodeSettings) -> Tensor:
-    scores, columns = candidates(logits, settings)
+    scores, columns = warp_sparse(logits, settings)
     if columns is None:
         return argmax(scores + noise.gumbel(keys, torch.arange(scores.shape[-1], device=scores.device)))
     return columns.gather(-1, argmax(scores + noise.gumbel(keys, columns))[..., None])[..., 0]
@@ -87,8 +91,8 @@ def choose(
 ) -> Tensor:
     """The target's sampled token after each node, from logits [requests, nodes, vocabulary].
 
-    Against a fixed proposal that is a plain sample, which matches a drafted x with chance p(x). Against one
-    drawn from q it is x with chance min(1, p(x) / q(x)), and otherwise a sample of what p has more than q.
+    Against a fixed proposal that is a plain sample, which matches a drafted x with probability p(x). Against one
+    drawn from q it is x with probability min(1, p(x) / q(x)), and otherwise a sample of what p has more than q.
     A copied token is a fixed proposal, and its row of q is all zeros.
     """
     keys = noise.keys(seeds, positions)
@@ -101,11 +105,11 @@ def choose(
             q[row, : len(draft.probabilities), vocabulary] = draft.probabilities.to(q.device)
     proposed = F.pad(to_device([draft.tokens for draft in drafts], p.device), (0, 1))[..., None]
     p_proposed, q_proposed = p.gather(-1, proposed)[..., 0], q.gather(-1, proposed)[..., 0]
-    luck = noise.uniform(noise.keys(seeds, positions, noise.ACCEPT))
-    accepted = (q_proposed > 0) & (luck * q_proposed < p_proposed)
-    excess = (p - q).clamp_(min=0).add_(p, alpha=1e-12)  # rounding can reject even where p equals q
-    otherwise = argmax(excess.log_() + noise.gumbel(keys, torch.arange(p.shape[-1], device=p.device)))
-    return torch.where(accepted, proposed[..., 0], otherwise)
+    uniform = noise.uniform(noise.keys(seeds, positions, noise.ACCEPT))
+    accepted = (q_proposed > 0) & (uniform * q_proposed < p_proposed)
+    residual = (p - q).clamp_(min=0).add_(p, alpha=1e-12)  # rounding can reject even where p equals q
+    resampled = argmax(residual.log_() + noise.gumbel(keys, torch.arange(p.shape[-1], device=p.device)))
+    return torch.where(accepted, proposed[..., 0], resampled)
 
 
 def accept(draft: Draft, chosen: list[int]) -> list[int]:

@@ -26,6 +26,7 @@ class DecodeSettings:
     nodes: int | None = None  # tokens in a tree; null is k * width
     budget: int | str = 16  # outcomes drafted ahead in a round of ssd, or auto
     fanout: str = "ranked"
+    fanout_rule: dict[str, Any] | None = None  # in place of fanout: {"_target_": "package.function", **arguments}
     glue: str = "carried"
     fallback: str = "auto"
     temperature: float = 0.0
@@ -43,7 +44,7 @@ class DecodeSettings:
     service_keys: str | None = None  # a folder with service.key and verifier.key_secret
     service_timeout: float = 0.5  # like timeout, which is for a process of our own
     copy: bool = True  # whether drafts may copy from the text
-    # For a chain's second, third, ... token: the least chance of being accepted at which it is drafted. k=auto
+    # For a chain's second, third, ... token: the least probability of being accepted at which it is drafted. k=auto
     # measures them. Not compared, so that a service batches verifiers that differ only here.
     cutoffs: list[float] | None = field(default=None, compare=False)
     # Likewise for a runner-up that joins the chain as a leaf, and is the draft's second, third, ... token.
@@ -52,6 +53,8 @@ class DecodeSettings:
     def __post_init__(self) -> None:
         require_choice("decode.mode", self.mode, "auto", *MODES)
         require_choice("decode.fanout", self.fanout, *FANOUTS)
+        is_plugin = self.fanout_rule is None or isinstance(self.fanout_rule, dict)
+        require(is_plugin, "decode.fanout_rule", self.fanout_rule, "a mapping with a _target_")
         require_choice("decode.glue", self.glue, "carried", "fresh")
         require_choice("decode.fallback", self.fallback, "auto", "redraft", "fast")
         require_choice("decode.sampler", self.sampler, "shared", "rejection")
@@ -83,8 +86,9 @@ class DecodeSettings:
 
     def _check_cutoffs(self) -> None:
         for key, cutoffs in ("decode.cutoffs", self.cutoffs), ("decode.leaf_cutoffs", self.leaf_cutoffs):
-            valid = cutoffs is None or (0 < len(cutoffs) < LONGEST_DRAFT and all(0 <= each <= 1 for each in cutoffs))
-            require(valid, key, cutoffs, f"1 to {LONGEST_DRAFT - 1} chances from 0 to 1")
+            if cutoffs is not None:
+                valid = 0 < len(cutoffs) < LONGEST_DRAFT and all(0 <= cutoff <= 1 for cutoff in cutoffs)
+                require(valid, key, cutoffs, f"1 to {LONGEST_DRAFT - 1} probabilities from 0 to 1")
         chain = self.cutoffs is None or (self.k != "auto" and self.width == 1)
         require(chain, "decode.cutoffs", self.cutoffs, "null, unless decode.k is a number and decode.width=1")
         leaves = self.leaf_cutoffs is None or (self.cutoffs is not None and self.service is None)

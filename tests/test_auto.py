@@ -25,7 +25,7 @@ def plan(acceptance=0.6, row=0.05, draft=0.05, **settings):
     return tune(DecodeSettings("sd", **settings), costs, 1.0, guarded=True)
 
 
-def test_a_token_is_drafted_if_its_chance_is_worth_its_time():
+def test_a_token_is_drafted_if_its_probability_is_worth_its_time():
     found = plan()
     assert found.speedup == pytest.approx((1 + 0.6 + 0.6**2 + 0.6**3) / 1.3)
     assert found.settings.k == 12 and found.settings.cutoffs == pytest.approx([0.1 * found.speedup] * 11, abs=1e-3)

@@ -14,7 +14,7 @@ from foredraft.inference.messages import Draft, Verdict
 from foredraft.inference.replay import record, replay
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.lookup import LONGEST_MATCH, Lookup, Match
-from foredraft.inference.speculator.mixture import Candidate, Evidence, candidates, fit_mixture
+from foredraft.inference.speculator.mixture import Candidate, Evidence, fit_mixture, mix
 from foredraft.inference.speculator.paths import DraftPath
 from foredraft.models.drafter import Mixture, Profile
 
@@ -53,7 +53,7 @@ def test_the_fast_fallback_continues_the_longest_match():
 
 def test_a_copy_takes_its_share_from_the_drafters_tokens():
     mixture = Mixture(copy=(math.log(3), 0, 0, 0, 0, 0, 0, 0), own=(0, 1))
-    found = candidates(mixture, Evidence([Match(5, 2, 1, 0, 9)], [0.2], [1, 5, 2], [0.6, 0.2, 0.2]))
+    found = mix(mixture, Evidence([Match(5, 2, 1, 0, 9)], [0.2], [1, 5, 2], [0.6, 0.2, 0.2]))
     assert [(each.token, each.copied) for each in found] == [(5, True), (1, False), (2, False)]
     assert [each.prob for each in found] == pytest.approx([0.75, 0.25 * 0.75, 0.25 * 0.25], abs=1e-3)
 
@@ -63,7 +63,7 @@ def test_the_fit_finds_the_weights_that_made_the_tokens():
     for _ in range(6000):
         match = Match(0, random.randint(1, 12), random.randint(1, 5), random.randrange(6), random.randint(1, 300))
         evidence = Evidence([match], [random.choice([None, random.random() / 2])], [1], [random.random() / 2])
-        found = candidates(truth, evidence)
+        found = mix(truth, evidence)
         weights = [each.prob for each in found]
         seen.append((evidence, random.choices([each.token for each in found] + [2], [*weights, 1 - sum(weights)])[0]))
     fitted = fit_mixture(seen)
@@ -99,7 +99,7 @@ def test_a_leaf_carries_the_state_that_a_fresh_glue_gives_it(verifier, speculato
         speculator.begin(DecodeSettings("ssd", 8, glue=glue, cutoffs=[0, 0, 1], leaf_cutoffs=[0] * 7), 1, 64)
         with torch.inference_mode():
             (draft,) = speculator.propose([Verdict(0, 0, 0, text, verifier.features(text[:-1])[1])])
-            found.append(speculator.guess().glue.logits)
+            found.append(speculator.batch().glue.logits)
     assert len(draft.tokens) == 8 and max(draft.parents) == 2
     torch.testing.assert_close(*found)
 

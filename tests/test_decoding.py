@@ -12,7 +12,7 @@ from foredraft.inference.messages import Draft, Request, Verdict
 from foredraft.inference.replay import record, replay
 from foredraft.inference.sampling import accept
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator import branch_cache, local
+from foredraft.inference.speculator import branch_cache
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.speculator.tree import TreeBuilder
 from foredraft.models.errors import ForedraftError
@@ -23,8 +23,7 @@ KINDS = ["eagle3", "mtp", "lm"]
 
 @pytest.fixture
 def small_waves(monkeypatch):
-    for module in branch_cache, local:
-        monkeypatch.setattr(module, "wave_size", lambda _: 3)
+    monkeypatch.setattr(branch_cache, "wave_size", lambda _: 3)
 
 
 def random_settings(random):
@@ -123,20 +122,17 @@ def test_a_miss_is_repaired_before_it_is_redrafted(verifier, speculators, kind):
 
 def test_a_tree_holds_the_likeliest_paths(verifier, speculators):
     text, drafter = [2, 7, 8, 9, 3, 12], speculators["eagle3"]
+    vocabulary = drafter.drafter.vocabulary
     tree = fresh_draft(verifier, drafter, text, DecodeSettings("ssd", k=2, width=6, nodes=6, copy=False))
     with torch.inference_mode():
-        batch, anchor = drafter._repair()
+        anchor = drafter.batch().anchors
         first = anchor.logits[0, 0].log_softmax(-1)
         paths = {}
         for column in first.topk(6).indices.tolist():
-            token = int(drafter.vocabulary[column])
-            second = (
-                batch.extend(anchor, None, torch.tensor([[token]], device=tiny.DEVICE)).logits[0, 0].log_softmax(-1)
-            )
+            token = int(vocabulary[column])
+            second = anchor.extend(None, torch.tensor([[token]], device=tiny.DEVICE)).logits[0, 0].log_softmax(-1)
             paths[token,] = float(first[column])
-            paths |= {
-                (token, int(t)): float(first[column] + s) for t, s in zip(drafter.vocabulary, second, strict=True)
-            }
+            paths |= {(token, int(t)): float(first[column] + s) for t, s in zip(vocabulary, second, strict=True)}
     held = [
         (tree.tokens[parent - 1], token) if parent else (token,)
         for token, parent in zip(tree.tokens, tree.parents, strict=True)
@@ -152,7 +148,7 @@ def test_acceptance_walks_the_tree():
 
 def test_an_early_answer_leaves_only_the_needed_branch(verifier, speculators, monkeypatch):
     widths, step = [], TreeBuilder.step
-    monkeypatch.setattr(TreeBuilder, "step", lambda growth: (widths.append(growth.shape[1]), step(growth)))
+    monkeypatch.setattr(TreeBuilder, "step", lambda builder: (widths.append(builder.shape[1]), step(builder)))
     (answer,) = tiny.run(
         verifier, speculators["eagle3"], [Request([2, 7, 3], 20)], DecodeSettings("ssd", budget=150), patience=lambda: 2
     )

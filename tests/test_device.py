@@ -22,8 +22,7 @@ def test_training_and_ssd_need_no_triton_compiler_or_packed_weights(source, prom
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(torch, "compile", None)
     monkeypatch.setattr(apply, "prepack", lambda linear, _: linear)
-    for module in branch_cache, local:
-        monkeypatch.setattr(module, "wave_size", lambda _: 64)
+    monkeypatch.setattr(branch_cache, "wave_size", lambda _: 64)
     checkpoint = Checkpoint(stages.train(tiny.config(source, tmp_path, prompts, steps=2, dtype="bfloat16")))
     drafter = local.LocalSpeculator(load_drafter(checkpoint, "float32", tiny.DEVICE, compile=False))
     verifier, batch, model = tiny.verifier_for(source), tiny.requests(3), tiny.reference(source)

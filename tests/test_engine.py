@@ -38,7 +38,6 @@ def test_greedy_tokens_equal_transformers(source, engine, mode):
 def test_replay_equals_the_live_engine_round_for_round(engine, changes):
     settings = replace(SETTINGS, **changes)
     live = finished(engine.run(tiny.requests(6), settings))
-    engine.inline.drafter.profile = engine.profile
     assert [a.rounds for a in replay(engine.record(live), engine.inline, settings)] == [a.rounds for a in live]
     assert any(each.hit for answer in live for each in answer.rounds)
 
@@ -46,8 +45,22 @@ def test_replay_equals_the_live_engine_round_for_round(engine, changes):
 def test_sampled_drafts_cross_the_process_boundary(engine):
     settings, batch = replace(SETTINGS, temperature=1.0, sampler="rejection", cache_aware=0.5), tiny.requests(3)
     live = finished(engine.run(batch, settings))
-    engine.inline.drafter.profile = engine.profile
     assert [a.rounds for a in tiny.run(engine.verifier, engine.inline, batch, settings)] == [a.rounds for a in live]
+
+
+def test_a_users_fan_out_rule_runs_in_the_process_and_in_replay(engine):
+    """The worker finds `tiny` only through the `sys.path` that pytest has given us."""
+    settings = replace(SETTINGS, fanout_rule={"_target_": "tiny.only_node", "node": 1}, batch_size=3)
+    live = finished(engine.run(tiny.requests(6), settings))
+    assert tiny.hit_nodes(live) == {1}
+    assert [a.rounds for a in replay(engine.record(live), engine.inline, settings)] == [a.rounds for a in live]
+
+
+def test_a_rule_with_wrong_scores_is_an_error_that_the_process_outlives(engine):
+    request = Request([2, 7, 3], 20)
+    with pytest.raises(ForedraftError, match=r"must return a float tensor of shape \[1, 6, 6\]"):
+        finished(engine.run([request], replace(SETTINGS, fanout_rule={"_target_": "tiny.node_scores"})))
+    assert finished(engine.run([request]))[0].rounds and not engine.speculator_lost
 
 
 def test_the_drafter_works_while_the_target_verifies(engine):
@@ -82,7 +95,7 @@ def test_the_answer_is_finished_without_a_lost_speculator(checkpoints, caplog, f
     request = Request([2, 7, 8, 3], 60)
     with Engine(checkpoints["eagle3"], replace(SETTINGS, timeout=2.0)) as engine:
         (expected,) = finished(engine.run([request], replace(SETTINGS, mode="ar")))
-        worker = psutil.Process(engine._remote.process.pid)
+        worker = psutil.Process(engine._remote.worker.process.pid)
         for answer in engine.run([request]):
             if len(answer.rounds) == 3 and worker.is_running():
                 worker.send_signal(fate)

@@ -16,8 +16,7 @@ from foredraft.inference.replay import record, replay
 from foredraft.inference.runtime import kv_cache
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import WIDEST_WAVE, DecodeSettings, EvalSettings, SweepSettings
-from foredraft.inference.speculator.runner import DraftBatch
-from foredraft.inference.speculator.tree import TreeBuilder
+from foredraft.inference.speculator.recurrent import DraftRows
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
 
@@ -79,17 +78,17 @@ def test_a_wide_tree_keeps_a_state_for_each_parent_and_not_for_each_child(verifi
     speculator = speculators["eagle3"]
     fresh_draft(verifier, speculator, TEXT, DecodeSettings("sd", 3, width=20))
     with torch.inference_mode():
-        batch, anchors = speculator._repair()
-        growth = TreeBuilder(batch, anchors, batch.paths).finish()
-        draft, states = growth.drafts().get(0, 0, 0)
-        assert [level.states.shape[2] for level in growth.levels] == [1, 20, 20]
-        afresh = batch.glue(anchors, [draft], [None])
+        batch = speculator.batch()
+        builder = batch.anchors.start(batch.paths)
+        draft, states = builder.finish().get(0, 0, 0)
+        assert [level.states.shape[2] for level in builder.levels] == [1, 20, 20]
+        afresh = batch.anchors.glue([draft], [None])
     torch.testing.assert_close(states, afresh.state[0, draft.parents], atol=1e-4, rtol=1e-4)
 
 
 def test_wide_branches_are_drafted_a_few_at_a_time(verifier, speculators, monkeypatch):
-    rows, extend = [], DraftBatch.extend
-    monkeypatch.setattr(DraftBatch, "extend", lambda *a, **k: rows.append(a[3].shape[1]) or extend(*a, **k))
+    rows, extend = [], DraftRows.extend
+    monkeypatch.setattr(DraftRows, "extend", lambda *a, **k: rows.append(a[2].shape[1]) or extend(*a, **k))
     settings, batch = DecodeSettings("ssd", 2, width=25, budget=16), [Request(TEXT, 6)]
     (answer,) = tiny.run(verifier, speculators["eagle3"], batch, settings)
     assert WIDEST_WAVE - 25 < max(rows) <= WIDEST_WAVE

@@ -19,9 +19,9 @@ NOISE = [1.035809, -0.416784, 0.764344]  # stored answers are sampled again by i
 REJECTION = {"temperature": 1.0, "sampler": "rejection"}
 
 
-def surprise(counts, chances):
+def surprise(counts, probs):
     """Pearson's chi-square in standard deviations above its mean. Rare cells are pooled."""
-    expected = chances * counts.sum()
+    expected = probs * counts.sum()
     common = expected >= 8
     seen, expected = (torch.cat([x[common], x[~common].sum()[None]]).double() for x in (counts, expected))
     freedom = max(int((expected > 0).sum()) - 1, 1)
@@ -70,9 +70,9 @@ def three_tokens(source, verifier, speculator, settings, count=3000, prompt=(2, 
     if settings.top_k:
         logits = TopPLogitsWarper(settings.top_p)(None, TopKLogitsWarper(settings.top_k)(None, logits))
     # Each token is counted by its rank under the target, given what really came before it.
-    chances, order = logits.softmax(-1).sort(descending=True)
+    probs, order = logits.softmax(-1).sort(descending=True)
     ranks = (order == tokens[:, 1:].reshape(-1, 1)).int().argmax(-1)
-    return surprise(ranks.bincount(minlength=32), chances.mean(0))
+    return surprise(ranks.bincount(minlength=32), probs.mean(0))
 
 
 @pytest.mark.parametrize(

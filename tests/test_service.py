@@ -13,7 +13,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 from random import Random
@@ -35,7 +35,6 @@ from foredraft.inference.replay import RecordedVerifier, record, replay
 from foredraft.inference.service import protocol
 from foredraft.inference.service.access import Address
 from foredraft.inference.service.client import ServiceSpeculator
-from foredraft.inference.service.lanes import Track
 from foredraft.inference.service.link import Link
 from foredraft.inference.service.protocol import Refused
 from foredraft.inference.service.scheduler import Scheduler
@@ -58,10 +57,10 @@ def serve(source, checkpoints, monkeypatch):
         monkeypatch.setattr(f"foredraft.inference.service.{module}.SPIN", 0)
 
     @contextmanager
-    def running(kind, changes):
+    def running(kind, decode, changes):
         settings = ServeSettings(**{"address": "127.0.0.1:0", "metrics": None} | changes)
         target = TargetSettings(name=source.name, compile=False, device="cpu")  # CUDA graphs allow no other thread
-        with Service(checkpoints[kind], settings, SETTINGS, target) as service:
+        with Service(checkpoints[kind], settings, decode, target) as service:
             service.thread = threading.Thread(target=service.run)
             service.thread.start()
             try:
@@ -70,7 +69,7 @@ def serve(source, checkpoints, monkeypatch):
                 stop(service)
 
     with ExitStack() as stack:
-        yield lambda kind="eagle3", **changes: stack.enter_context(running(kind, changes))
+        yield lambda kind="eagle3", decode=SETTINGS, **changes: stack.enter_context(running(kind, decode, changes))
 
 
 def stop(service):
@@ -129,7 +128,7 @@ def join(request=0, width=96):
 def test_verifiers_with_settings_of_their_own_share_a_service(source, verifier, speculators, serve, kind, shrink):
     """With fixed budgets each gets the rounds of the engine's speculator, whatever the others do."""
     service, random = serve(kind, shrink=shrink, batch=4), Random(kind)
-    service.scheduler.guessing.drafter.profile = speculators[kind].drafter.profile
+    service.scheduler.drafter.profile = speculators[kind].drafter.profile
     kinds = [replace(random_settings(random), mode="ssd", service_timeout=60, leaf_cutoffs=None) for _ in range(3)]
     jobs = [
         (recordings(verifier, speculators[kind].drafter, tiny.requests(3, seed), settings), settings)
@@ -166,21 +165,31 @@ def test_the_defaults_reach_a_service_at_first_contact(source, verifier, checkpo
     assert [a.tokens for a in answers] == [a.tokens for a in tiny.run(verifier, None, batch, DecodeSettings("ar"))]
 
 
+def test_the_service_uses_its_own_fan_out_rule_and_never_a_clients(source, verifier, serve, caplog, monkeypatch):
+    service = serve(decode=replace(SETTINGS, fanout_rule={"_target_": "tiny.only_node", "node": 1}))
+    settings = replace(SETTINGS, fanout_rule={"_target_": "tiny.only_node", "node": 0}, batch_size=3)
+    assert "fanout_rule" not in protocol.write_settings(settings)
+    monkeypatch.setattr(protocol, "write_settings", asdict)  # a client that sends it all the same
+    answers = run(verifier, connect(source, service.address, settings), tiny.requests(6), settings)
+    assert tiny.hit_nodes(answers) == {1}
+    assert caplog.text.count("fan-out rule is not sent") == 1
+
+
 class Desk:
     """A scheduler, driven by hand."""
 
     def __init__(self, drafter, count, **settings):
         self.scheduler = scheduler = Scheduler(drafter, ServeSettings(**settings))
         scheduler.crowded, self.width = True, 32 * len(drafter.taps)
-        self.tracks = [Track(b"", SETTINGS, scheduler.urgent.empty_row(400)) for _ in range(count)]
-        scheduler.ask({track: join(number, self.width) for number, track in enumerate(self.tracks)}, False)
+        self.requests = [scheduler.new_request(b"", SETTINGS, 400) for _ in range(count)]
+        scheduler.ask({request: join(number, self.width) for number, request in enumerate(self.requests)}, False)
 
     def answer(self, number, hit):
-        track = self.tracks[number]
-        guessed = [place[1:] for place in track.ahead.places if place[0] == number] if track.ahead else []
+        request = self.requests[number]
+        guessed = [place[1:] for place in request.branches.index if place[0] == number] if request.branches else []
         node, token = guessed[0] if hit else next((0, token) for token in range(32) if (0, token) not in guessed)
-        tokens = [*track.sent.tokens[:node], token]
-        self.scheduler.ask({track: Verdict(number, 0, node, tokens, torch.ones(len(tokens), self.width))}, False)
+        tokens = [*request.draft.tokens[:node], token]
+        self.scheduler.ask({request: Verdict(number, 0, node, tokens, torch.ones(len(tokens), self.width))}, False)
 
     def finish(self):
         return [self.scheduler.work() for _ in iter(lambda: self.scheduler.busy, False)]
@@ -191,11 +200,11 @@ def test_hits_leave_at_once_and_misses_overtake_guesses(speculators):
     desk = Desk(speculators["eagle3"].drafter, 3)
     assert desk.finish() == ["redraft", "glue", *["branches"] * SETTINGS.depth]
     desk.answer(0, hit=True)
-    assert desk.tracks[0].sent.hit and not desk.scheduler.waiting
+    assert desk.requests[0].draft.hit and not desk.scheduler.waiting
     assert [desk.scheduler.work(), desk.scheduler.work()] == ["glue", "branches"]
     desk.answer(1, hit=False)
     desk.answer(2, hit=False)
-    assert desk.scheduler.work() == "redraft" and desk.scheduler.batch == desk.tracks[1:]
+    assert desk.scheduler.work() == "redraft" and desk.scheduler.batch == desk.requests[1:]
     assert desk.finish() == [*["branches"] * (SETTINGS.depth - 1), "glue", *["branches"] * SETTINGS.depth]
 
 
@@ -209,7 +218,7 @@ def test_budgets_shrink_under_load_and_come_back(speculators):
             for number in range(8):
                 desk.answer(number, hit=False)
         desk.finish()
-        return desk.tracks[0].ahead.nodes.shape[1]
+        return desk.requests[0].branches.nodes.shape[1]
 
     assert play(3, desk.scheduler.work) == 1
     assert play(13, desk.finish) == SETTINGS.budget
@@ -230,24 +239,24 @@ def test_a_round_that_got_no_guesses_is_still_read(speculators):
         desk.answer(0, hit=True)
         if not hurried:
             desk.finish()
-        track, tokens = desk.tracks[0], [*desk.tracks[0].sent.tokens, 0]
-        desk.scheduler.ask({track: Verdict(0, 0, 5, tokens, torch.ones(6, 96))}, False)
+        request, tokens = desk.requests[0], [*desk.requests[0].draft.tokens, 0]
+        desk.scheduler.ask({request: Verdict(0, 0, 5, tokens, torch.ones(6, 96))}, False)
         desk.finish()
-        drafts.append(track.kv[..., : track.stored, :])
+        drafts.append(request.kv[..., : request.cached, :])
     torch.testing.assert_close(*drafts)
 
 
 @torch.inference_mode()
-def test_nothing_left_in_a_lane_reaches_the_next_batch(speculators):
+def test_nothing_left_in_a_scratch_cache_reaches_the_next_batch(speculators):
     sent = []
     for leftover in 0.0, torch.nan:
         desk = Desk(speculators["eagle3"].drafter, 2)
-        for lane in desk.scheduler.urgent, desk.scheduler.guessing:
-            lane.runner.cache.reserve(4, 512)
-            lane.runner.cache.kv.fill_(leftover)
+        for scratch in desk.scheduler.for_misses, desk.scheduler.for_guesses:
+            scratch.runner.cache.reserve(4, 512)
+            scratch.runner.cache.kv.fill_(leftover)
         desk.finish()
         desk.answer(0, hit=True)
-        sent.append([track.sent for track in desk.tracks])
+        sent.append([request.draft for request in desk.requests])
     assert sent[0] == sent[1]
 
 
@@ -256,7 +265,7 @@ def test_a_drafter_without_a_cache_is_served(source):
     desk = Desk(random_medusa(source).eval(), 2)
     desk.finish()
     desk.answer(1, hit=True)
-    assert desk.tracks[1].sent.hit and len(desk.tracks[1].sent.tokens) == SETTINGS.depth
+    assert desk.requests[1].draft.hit and len(desk.requests[1].draft.tokens) == SETTINGS.depth
 
 
 def test_malformed_messages_are_refused_and_disturb_nobody(source, verifier, speculators, serve, caplog):
@@ -514,7 +523,7 @@ def test_a_client_that_vanishes_or_idles_is_freed_and_counted(source, serve, cau
     client = connect(source, service.address)
     client.begin(SETTINGS, 1, 64, None)
     client.propose([join()])
-    (cache,) = (weakref.ref(t.kv) for session in service.sessions.open.values() for _, t in session.tracks.values())
+    (cache,) = (weakref.ref(t.kv) for session in service.sessions.open.values() for t in session.requests.values())
 
     url = service.monitor.url
     if cause == "gone":
@@ -550,13 +559,13 @@ def test_metrics_under_tls_need_a_certificate(serve, tmp_path):
 
 def test_a_failed_batch_costs_its_clients_a_join_and_logs_none_of_it(source, verifier, serve, caplog):
     service = serve()
-    lane = service.scheduler.guessing
+    scratch = service.scheduler.for_guesses
 
-    def fail():
-        del lane.guess
+    def fail(*_):
+        del scratch.load
         raise RuntimeError("the user's text")
 
-    lane.guess, client = fail, connect(source, service.address)
+    scratch.load, client = fail, connect(source, service.address)
     batch = [replace(LONG, max_new_tokens=60)]
     (answer,) = run(verifier, client, batch, each_round=lambda _: time.sleep(0 if client.welcome else 0.05))
     assert any(each.hit for each in answer.rounds)

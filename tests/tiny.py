@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import pairwise
 from random import Random
 
 import torch
@@ -14,6 +15,7 @@ from foredraft.inference.loop import decode, finished
 from foredraft.inference.messages import Request
 from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.interface import SpeculatorWrapper
 from foredraft.models.common.hardware import pick_device
 from foredraft.models.drafter import Profile, drafter_class
 from foredraft.models.settings import DrafterSettings, TargetSettings
@@ -118,16 +120,33 @@ def penalized(logits, request, answer):
     return torch.tensor(values, device=logits.device)
 
 
-class Ahead:
+def only_node(guesses, profile, settings, node):
+    """A user's fan-out rule, which spends the whole budget at one node."""
+    scores = torch.full_like(guesses.log_probs, -torch.inf)
+    scores[:, node] = guesses.log_probs[:, node]
+    return scores
+
+
+def node_scores(guesses, profile, settings):
+    """A faulty fan-out rule, with one score a node."""
+    return guesses.log_probs.sum(-1)
+
+
+def hit_nodes(answers):
+    """Of chains, the nodes at which the rounds before hits ended."""
+    return {before.accepted for answer in answers for before, after in pairwise(answer.rounds) if after.hit}
+
+
+class Ahead(SpeculatorWrapper):
     """ssd without a process. The verifier's answer comes after `patience()` steps of drafting ahead."""
 
     def __init__(self, speculator, patience=lambda: 10**9):
-        self.speculator, self.patience, self.spans = speculator, patience, speculator.spans
-        self.begin, self.end = speculator.begin, speculator.end
+        super().__init__(speculator)
+        self.patience = patience
 
     def propose(self, verdicts):
-        drafts, steps = self.speculator.propose(verdicts), iter(range(self.patience()))
-        self.speculator.speculate(lambda: next(steps, None) is None)
+        drafts, steps = self.inner.propose(verdicts), iter(range(self.patience()))
+        self.inner.speculate(lambda: next(steps, None) is None)
         return drafts
 
 
@@ -135,6 +154,6 @@ def run(verifier, speculator, batch, settings, fast_from=None, **ahead):
     if settings.mode == "ar":
         verifier.configure(settings)
         return finished(decode(batch, settings, verifier))
-    verifier.configure(settings, speculator.drafter.taps, speculator.vocabulary)
+    verifier.configure(settings, *speculator.prepare(settings))
     speculator = Ahead(speculator, **ahead) if settings.mode == "ssd" else speculator
     return finished(decode(batch, settings, verifier, speculator, fast_from))

@@ -19,6 +19,7 @@ from foredraft.inference.verifier import Verifier
 from foredraft.models.common.hardware import running_on, synchronize
 
 CONTEXT = 256  # tokens of context at which passes are timed
+TEXT = Lookup([0, 1] * (CONTEXT // 2))
 TIMED_ROWS = (1, 2, 4, 6, 9, 13)  # the target's passes in between are interpolated
 REPAIRED_ROWS = 2  # about what a round gives
 LEAST_REPEATS, MOST_REPEATS = 3, 7  # the third pass is the first that a CUDA graph replays
@@ -33,18 +34,18 @@ class Timers:
     ) -> None:
         """`runner` gives the drafter on a device."""
         self.verifier, self.taps, self.runner = verifier, taps, runner
-        self.known: dict[str, Timer] = {}
+        self.timers: dict[str, Timer] = {}
 
     def target(self, cores: list[int] | None) -> Timer:
-        return self.known.setdefault(f"target {cores}", _target_timer(self.verifier, self.taps, cores))
+        return self.timers.setdefault(f"target {cores}", _target_timer(self.verifier, self.taps, cores))
 
     def drafter(self, device: torch.device, cores: list[int] | None) -> Timer:
-        return self.known.setdefault(f"drafter {device} {cores}", _drafter_timer(self.runner(device), cores))
+        return self.timers.setdefault(f"drafter {device} {cores}", _drafter_timer(self.runner(device), cores))
 
     def repair(self, cores: list[int] | None) -> Timer:
         """Under sd."""
         timer = _repair_timer(self.runner(self.verifier.device), self.verifier, self.taps, cores)
-        return self.known.setdefault(f"repair {cores}", timer)
+        return self.timers.setdefault(f"repair {cores}", timer)
 
 
 def _target_pass(verifier: Verifier, taps: tuple[int, ...], requests: int, rows: int) -> Callable[[], tuple]:
@@ -79,19 +80,16 @@ def _drafter_timer(runner: DraftRunner, cores: list[int] | None) -> Timer:
     @cache
     @torch.inference_mode()
     def timed(requests: int, rows: int) -> float:
-        runner.cache.reserve(requests, CONTEXT + rows)
-        require_memory(
-            logit_bytes(requests * rows, len(runner.ids)), runner.device, f"drafting for {requests} requests"
-        )
-        view, text = runner.cache.view([CONTEXT] * requests), Lookup([0, 1] * (CONTEXT // 2))
-        tokens = torch.zeros(requests, rows, dtype=torch.long, device=runner.device)
-        states = runner.cache.kv.new_ones(requests, rows, runner.state_width)
+        device = runner.cache.device
+        forward = runner.dummy_pass(requests, rows, CONTEXT)
+        needed = logit_bytes(requests * rows, len(runner.drafter.vocabulary))
+        require_memory(needed, device, f"drafting for {requests} requests")
 
         def step() -> None:
-            _, logits = view.run(runner.step, *view.causal(rows), tokens, states)
-            runner.candidates(logits, [DraftPath(text) for _ in range(requests * rows)], 1)
+            logits = forward()
+            runner.scorer.candidates(logits, [DraftPath(TEXT).matches for _ in range(requests * rows)], 1)
 
-        return _seconds(step, runner.device, cores)
+        return _seconds(step, device, cores)
 
     return timed
 
@@ -103,16 +101,16 @@ def _repair_timer(runner: DraftRunner, verifier: Verifier, taps: tuple[int, ...]
     @torch.inference_mode()
     def timed(requests: int) -> float:
         verify = _target_pass(verifier, taps, requests, REPAIRED_ROWS)
-        verdicts = [Verdict(row, 0, 0, [0] * REPAIRED_ROWS, own) for row, own in enumerate(verify()[1])]
+        _, tapped = verify()
+        verdicts = [Verdict(row, 0, 0, [0] * REPAIRED_ROWS, tapped[row]) for row in range(requests)]
         runner.cache.reserve(requests, CONTEXT + REPAIRED_ROWS)
-        text, settings = Lookup([0, 1] * (CONTEXT // 2)), DecodeSettings("sd", REPAIRED_ROWS - 1)
+        settings = DecodeSettings("sd", REPAIRED_ROWS - 1)
 
         def repair() -> None:
-            paths = [DraftPath(text) for _ in verdicts]
-            _, anchors = runner.repair(verdicts, [CONTEXT] * requests, paths, settings)
-            runner.candidates(anchors.logits, paths, 1)
+            anchors = runner.repair(verdicts, [CONTEXT] * requests, settings)
+            anchors.candidates([DraftPath(TEXT) for _ in verdicts], 1)
 
-        return _seconds(repair, runner.device, cores, before=verify)
+        return _seconds(repair, runner.cache.device, cores, before=verify)
 
     return lambda requests, _: timed(requests)
 
@@ -121,7 +119,8 @@ def _seconds(
     work: Callable[[], object], device: torch.device, cores: list[int] | None, before: Callable[[], object] = tuple
 ) -> float:
     """The shortest time, since kernels, CUDA graphs and other programs can only add to it."""
-    times, deadline = list[float](), perf_counter() + PATIENCE
+    times: list[float] = []
+    deadline = perf_counter() + PATIENCE
     with running_on(cores):
         while len(times) < LEAST_REPEATS or (len(times) < MOST_REPEATS and perf_counter() < deadline):
             before()

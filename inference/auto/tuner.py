@@ -1,7 +1,6 @@
 """Filling in each `auto` under `decode`, from timed passes of both models and the drafter's profile."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,8 +10,10 @@ from foredraft.inference.auto.timing import Timers
 from foredraft.inference.runtime.placement import Placement
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.branch_cache import wave_size
-from foredraft.models.drafter import Profile
+from foredraft.inference.speculator.interface import ProfileSource
+from foredraft.models.drafter import ASSUMED_PROFILE, Profile
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import Checkpoint, LanguageModelCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +35,17 @@ class TunedSettings(NamedTuple):
 class Tuner:
     """`confined` means on just the cores that ssd's verifier has."""
 
-    def __init__(self, timers: Timers, placement: Placement, profile: Callable[[], Profile] | None) -> None:
-        """`profile` gives the drafter's, if there is a drafter. It may have to be fitted first."""
-        self.timers, self.placement, self.profile = timers, placement, profile
+    def __init__(
+        self,
+        timers: Timers,
+        placement: Placement,
+        checkpoint: Checkpoint | LanguageModelCheckpoint | None,
+        profile: ProfileSource,
+    ) -> None:
+        self.timers = timers
+        self.placement = placement
+        self.checkpoint = checkpoint
+        self.profile = profile
         self.plans: dict[str, TunedSettings] = {}
 
     def plan(self, settings: DecodeSettings, confined: bool = False) -> TunedSettings:
@@ -53,35 +62,43 @@ class Tuner:
 
     def costs(self, settings: DecodeSettings, confined: bool = False) -> Costs:
         """Of sd or ssd, with each side on the hardware that it has in that mode."""
-        place, timers = self.placement, self.timers
-        if self.profile is None:
-            raise ForedraftError(f"checkpoint is not set, and decode.mode={settings.mode} needs a drafter")
-        curves = Curves.of(self.profile(), settings.copy)
+        placement, timers = self.placement, self.timers
+        curves = Curves.of(self._profile(settings.mode), settings.copy)
         if settings.mode == "sd":
-            cores = place.verifier_cores if confined else None
-            return Costs(curves, timers.target(cores), timers.drafter(place.verifier, cores), 1, timers.repair(cores))
-        if place.served:  # as if the service always kept up
-            return Costs(curves, timers.target(None), free, 1)
-        draft = timers.drafter(place.speculator, place.speculator_cores)
-        return Costs(curves, timers.target(place.verifier_cores), draft, wave_size(place.speculator))
+            cores = placement.verifier_cores if confined else None
+            draft = timers.drafter(placement.verifier, cores)
+            return Costs(curves, timers.target(cores), draft, wave=1, repair=timers.repair(cores))
+        if placement.served:  # as if the service always kept up
+            return Costs(curves, timers.target(None), free, wave=1)
+        draft = timers.drafter(placement.speculator, placement.speculator_cores)
+        return Costs(curves, timers.target(placement.verifier_cores), draft, wave_size(placement.speculator))
+
+    def _profile(self, mode: str) -> Profile:
+        if self.placement.served:  # fitting one would load the drafter here
+            return (self.checkpoint and self.checkpoint.profile) or ASSUMED_PROFILE
+        if self.checkpoint is None:
+            raise ForedraftError(f"checkpoint is not set, and decode.mode={mode} needs a drafter")
+        return self.profile()
 
     def _choose_mode(self, settings: DecodeSettings) -> TunedSettings:
-        ar = replace(settings, mode="ar")
-        if self.profile is None:
-            return TunedSettings(ar)
         if self.placement.served:
             return self._tune(replace(settings, mode="ssd"), guarded=True)
+        ar = replace(settings, mode="ar")
+        if self.checkpoint is None:
+            return TunedSettings(ar)
         modes = ["sd"] if self.placement.shared else ["sd", "ssd"]
         plans = [self._tune(replace(settings, mode=mode), guarded=True) for mode in modes]
         # A tree is credited with only a chain's tokens, which would favour ar. If it does lose, drafting stops.
         return fastest(plans if settings.width > 1 else [TunedSettings(ar, speedup=1.0), *plans])
 
     def _tune(self, settings: DecodeSettings, guarded: bool = False, confined: bool = False) -> TunedSettings:
-        ssd, served, guarded = settings.mode == "ssd", self.placement.served, guarded or settings.chooses_k
-        switches = ssd and settings.fallback == "auto" and settings.batch_size > 1 and not served
         if settings.mode == "ar":
             return TunedSettings(settings)
-        if not (guarded or switches or (ssd and settings.budget == "auto")):
+        ssd, served = settings.mode == "ssd", self.placement.served
+        guarded = guarded or settings.chooses_k
+        chooses_fallback = ssd and settings.fallback == "auto" and settings.batch_size > 1 and not served
+        chooses_budget = ssd and settings.budget == "auto"
+        if not (guarded or chooses_fallback or chooses_budget):
             return TunedSettings(replace(settings, k=settings.depth))
         plan = tune(settings, self.costs(settings, confined), self.ar_seconds(settings.batch_size, confined), guarded)
         return plan._replace(fast_from=None) if served else plan
@@ -100,10 +117,10 @@ def tune(settings: DecodeSettings, costs: Costs, ar_seconds: float, guarded: boo
     batch = settings.batch_size
     fixed = costs.choose(settings if settings.chooses_k else replace(settings, k=settings.depth))
     # The fast fallback copies, so without copying it is used only if it is asked for.
-    switches = settings.mode == "ssd" and settings.fallback == "auto" and batch > 1 and settings.copy
-    fast_from = costs.fast_from(fixed) if switches else None
+    chooses_fallback = settings.mode == "ssd" and settings.fallback == "auto" and batch > 1 and settings.copy
+    fast_from = costs.fast_from(fixed) if chooses_fallback else None
     fast = settings.fallback == "fast" or fast_from is not None
-    chosen = _varying(fixed, costs) if settings.chooses_k else fixed
+    chosen = _with_cutoffs(fixed, costs) if settings.chooses_k else fixed
     round_costs = _round_costs(chosen, costs, fast) if guarded else None
     return TunedSettings(chosen, fast_from, round_costs, costs.speed(fixed, batch, fast) * ar_seconds)
 
@@ -117,25 +134,27 @@ def fastest(plans: list[TunedSettings]) -> TunedSettings:
     return best
 
 
-def _varying(fixed: DecodeSettings, costs: Costs) -> DecodeSettings:
-    """One more token pays if its chance is above the tokens that its time would yield otherwise.
+def _with_cutoffs(fixed: DecodeSettings, costs: Costs) -> DecodeSettings:
+    """One more token pays if its probability is above the tokens that its time would yield otherwise.
 
     `fixed` has the best K for all rounds alike. A batch is verified at the length of its longest draft, so up to that K
     its rows cost nothing, and beyond it one draft has to pay for all.
     """
-    batch, expected = fixed.batch_size, costs.expect(fixed, fixed.batch_size)
+    batch = fixed.batch_size
+    expected = costs.expect(fixed, batch)
     tokens_per_second = batch * expected.tokens / expected.seconds
-    waited_for = 1 - (expected.hit_rate or 0) ** batch
+    wait_prob = 1 - (expected.hit_rate or 0) ** batch
     cutoffs, leaf_cutoffs = list[float](), list[float]()
     for size in range(1, LONGEST_AUTO_DRAFT):
         one_more_row = max(costs.verify(batch, size + 2) - costs.verify(batch, size + 1), 0)
-        cutoff = tokens_per_second * (one_more_row + waited_for * costs.draft(batch, 1))
+        cutoff = tokens_per_second * (one_more_row + wait_prob * costs.draft(batch, 1))
         if batch > 1 and size < fixed.depth:
             cutoff = 0.0
         if cutoff > HOPELESS_CUTOFF:
             break
         cutoffs.append(round(cutoff, 3))
-        leaf_cutoffs.append(round(min(max(tokens_per_second * one_more_row, LEAST_LEAF_CUTOFF), 1), 3))
+        leaf_cutoff = max(tokens_per_second * one_more_row, LEAST_LEAF_CUTOFF)
+        leaf_cutoffs.append(round(min(leaf_cutoff, 1), 3))
     if not cutoffs:
         return fixed
     leaves = batch == 1 and fixed.service is None and not fixed.samples_drafts
@@ -143,12 +162,13 @@ def _varying(fixed: DecodeSettings, costs: Costs) -> DecodeSettings:
 
 
 def _round_costs(settings: DecodeSettings, costs: Costs, fast: bool) -> RoundCosts:
-    batch, waits = settings.batch_size, not (fast and settings.mode == "ssd")
-    plain = costs.verify(batch, 1)  # on the verifier's hardware, where a paused request goes on
+    batch = settings.batch_size
+    ar_pass = costs.verify(batch, 1)  # on the verifier's hardware, where a paused request goes on
     sizes = range(settings.size + 1)
     if settings.cutoffs:
-        verify = [costs.verify(batch, size + 1) / plain for size in sizes]
+        verify = [costs.verify(batch, size + 1) / ar_pass for size in sizes]
     else:  # nearly all drafts have the full size, so the others are not timed
-        verify = [1 + (costs.verify(batch, settings.size + 1) / plain - 1) * size / settings.size for size in sizes]
-    first, further = costs.repairing(settings, batch), costs.draft(batch, settings.width)
-    return RoundCosts(verify, waits * first / plain, waits * further / plain)
+        verify = [1 + (costs.verify(batch, settings.size + 1) / ar_pass - 1) * size / settings.size for size in sizes]
+    if fast and settings.mode == "ssd":  # the verifier never waits for the drafter
+        return RoundCosts(verify, 0.0, 0.0)
+    return RoundCosts(verify, costs.repairing(settings, batch) / ar_pass, costs.draft(batch, settings.width) / ar_pass)

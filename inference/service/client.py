@@ -1,6 +1,7 @@
 """The verifier's handle on a service. Whatever the service does, `propose` returns by its deadline."""
 
 import logging
+import math
 from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
@@ -16,6 +17,7 @@ from foredraft.inference.service.access import guarded_address
 from foredraft.inference.service.link import Keys, Link
 from foredraft.inference.service.protocol import Refused, expect
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.interface import DrafterSpec, ProfileSource
 from foredraft.inference.speculator.lookup import Lookup
 from foredraft.inference.transport.encoding import ALIGNMENT
 from foredraft.models.errors import ForedraftError
@@ -47,37 +49,56 @@ class ServiceSpeculator:
         keys = settings.service_keys
         self.replicas = [guarded_address(a, "decode.service", keys, "decode.service_keys") for a in settings.replicas]
         Random().shuffle(self.replicas)  # spreads a fleet
-        self.keys, self.target = None if keys is None else Keys.read(keys), target
+        self.keys = None if keys is None else Keys.read(keys)
+        self.target = target
         self.taps = checkpoint.taps if checkpoint else None
         self.digest = checkpoint.digest if checkpoint else None
         self.vocabulary: Tensor | None = None
         self.spans: list[Span] = []  # stays empty: the service has another clock
         self.lost = 0  # rounds of a request that had no draft from the service
-        self.link: Link | None = None
-        self.greeted = False
-        self.welcome: dict[str, Any] | None = None  # the answer to that
+        # For one run.
+        self.settings = settings
+        self.rows = self.slots = 1
+        self.fast_from: int | None = None
         self.histories: dict[int, History] = {}
-        self.joined: set[int] = set()
-        self.failures, self.streak, self.retry = 0, 0, 0.0
-        self.told: set[str] = set()
+        # For one session.
+        self.link: Link | None = None
+        self.greeted = False  # a hello has been sent,
+        self.welcome: dict[str, Any] | None = None  # and this is the reply
+        self.joined: set[int] = set()  # the requests that the service holds
+        # For backing off.
+        self.failures = 0
+        self.streak = 0  # rounds since the last failure
+        self.retry_at = 0.0
+        self.warned: set[str] = set()  # of these causes, at these replicas
+        self.warned_of_rule = False
 
     def connect(self, settings: DecodeSettings) -> None:
         """Learn the drafter's taps and vocabulary. A service that is away is no error, but a wrong one is."""
         self._start(settings, 1, 1, None)
-        self._seek(patient=True, strict=True)
+        self._handshake(blocking=True, strict=True)
         self.end()
+
+    def prepare(self, settings: DecodeSettings, profile: ProfileSource | None = None) -> DrafterSpec:
+        """The service uses its own drafter's profile."""
+        if self.taps is None:  # it has been away so far
+            self.connect(settings)
+        return self.taps or (), self.vocabulary
 
     def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None) -> None:
         self._start(settings, rows, slots, 1 if settings.fallback == "fast" else fast_from)
         if self.taps is not None:  # or else the verifier does not know which to send
-            self._seek(patient=True)
+            self._handshake(blocking=True)
 
     def _start(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None) -> None:
         self.end()
         if self.link and self.link.events.poll(0):  # it ended between two runs
             self.close()
         self.settings, self.fast_from = settings, fast_from
-        self.room = {"rows": rows, "slots": slots}
+        self.rows, self.slots = rows, slots
+        if settings.fanout_rule is not None and not self.warned_of_rule:
+            self.warned_of_rule = True
+            log.warning("Your fan-out rule is not sent to decode.service. To use it, set it on `foredraft serve`.")
 
     def end(self) -> None:
         if self.link and self.welcome:
@@ -85,12 +106,19 @@ class ServiceSpeculator:
                 self.link.send("bye", session=self.welcome["session"])
         elif self.link and self.greeted:
             self.close()
-        self.welcome, self.histories, self.joined, self.greeted = None, {}, set(), False
+        self._forget_session()
+        self.histories = {}
 
     def close(self) -> None:
         if self.link:
             self.link.close()
-        self.link, self.welcome, self.joined, self.greeted = None, None, set(), False
+        self.link = None
+        self._forget_session()
+
+    def _forget_session(self) -> None:
+        self.greeted = False
+        self.welcome = None
+        self.joined = set()
 
     def propose(self, verdicts: list[Verdict]) -> list[Draft]:
         # A copy, because a view would keep the taps of all rows and rejected nodes, on the verifier's device.
@@ -100,7 +128,7 @@ class ServiceSpeculator:
             self.histories[verdict.request].text.extend(verdict.tokens)
             self.histories[verdict.request].taps.append(verdict.taps)
         if self.welcome is None and self.taps is not None:
-            self._seek(patient=False)
+            self._handshake(blocking=False)
         drafts: dict[int, Draft] = {}
         if self.link and self.welcome:
             try:
@@ -126,7 +154,7 @@ class ServiceSpeculator:
         drafts = {v.request: protocol.read_draft(d, self.settings, *sizes) for v, d in zip(sent, values, strict=True)}
         self.streak += 1
         if self.failures and self.streak >= TRUSTED:
-            self.failures, self.told = 0, set()
+            self.failures, self.warned = 0, set()
         return drafts
 
     def _within_limits(self, welcome: dict[str, Any], verdicts: list[Verdict]) -> list[Verdict]:
@@ -134,28 +162,28 @@ class ServiceSpeculator:
         sent: list[Verdict] = []
         taps = verdicts[0].taps
         # Generous sizes in JSON: 8 bytes a token, 128 a verdict, and 256 for the rest.
-        token = taps.shape[1] * taps.itemsize + 8
-        most = min((welcome["message_bytes"] - 256) // token, protocol.LONGEST_JSON // 16)
-        left, overhead = most, -(-(128 + ALIGNMENT) // token)
+        token_bytes = taps.shape[1] * taps.itemsize + 8
+        overhead = math.ceil((128 + ALIGNMENT) / token_bytes)  # in tokens, like `most` and `left`
+        left = most = min((welcome["message_bytes"] - 256) // token_bytes, protocol.LONGEST_JSON // 16)
         for verdict in sorted(verdicts, key=lambda verdict: verdict.request not in self.joined):
             history, joined = self.histories[verdict.request], verdict.request in self.joined
             tokens = verdict.tokens if joined else history.text.tokens
             if len(history.text) > welcome["slots"]:
-                self._tell("context", f"a request is longer than its serve.context={welcome['slots']}")
+                self._warn("context", f"a request is longer than its serve.context={welcome['slots']}")
             elif len(tokens) + overhead > most:
-                self._tell("size", f"a request's taps exceed its serve.message_mb={welcome['message_bytes'] / 1e6:g}")
+                self._warn("size", f"a request's taps exceed its serve.message_mb={welcome['message_bytes'] / 1e6:g}")
             elif len(tokens) + overhead <= left:
                 left -= len(tokens) + overhead
                 sent.append(verdict if joined else Verdict(*verdict[:2], 0, tokens, torch.cat(history.taps)))
         return sent
 
-    def _seek(self, patient: bool, strict: bool = False) -> None:
-        """Move the handshake on. Only the `patient` wait for it, and for each replica once."""
+    def _handshake(self, blocking: bool, strict: bool = False) -> None:
+        """Move the handshake on. If `blocking`, wait for each replica once. If `strict`, raise the user's mistakes."""
         for _ in self.replicas:
-            if self.link is None and monotonic() < self.retry:
+            if self.link is None and monotonic() < self.retry_at:
                 return
             try:
-                self._greet(self.settings.service_timeout if patient else 0)
+                self._greet(self.settings.service_timeout if blocking else 0)
                 return
             except Refused as refusal:
                 if strict and refusal.cause in MISTAKES:
@@ -166,9 +194,16 @@ class ServiceSpeculator:
     def _greet(self, wait: float) -> None:
         self.link = link = self.link or Link(self.replicas[0], self.keys)
         if not self.greeted:
-            settings = protocol.write_settings(self.settings)
-            drafter = {"taps": self.taps, "drafter": self.digest, "vocabulary": self.vocabulary is None}
-            link.send("hello", target=self.target.fingerprint, settings=settings, **drafter, **self.room)
+            link.send(
+                "hello",
+                target=self.target.fingerprint,
+                settings=protocol.write_settings(self.settings),
+                taps=self.taps,
+                drafter=self.digest,
+                vocabulary=self.vocabulary is None,
+                rows=self.rows,
+                slots=self.slots,
+            )
             self.greeted = True
         if (welcome := link.receive("welcome", wait)) is None:
             if wait or monotonic() > link.sent + self.settings.service_timeout:
@@ -178,7 +213,7 @@ class ServiceSpeculator:
             return
         protocol.field(welcome, "session", str)
         for name in "slots", "message_bytes":
-            protocol.whole(welcome.get(name), 1, 2**31, name)
+            protocol.integer(welcome.get(name), 1, 2**31, name)
         expect(self.digest in (None, protocol.field(welcome, "drafter", str)), "the drafter that was asked for")
         if self.vocabulary is None:
             taps, vocabulary = protocol.read_drafter(welcome, self.target)
@@ -189,14 +224,16 @@ class ServiceSpeculator:
         self.welcome = welcome
 
     def _give_up(self, refusal: Refused) -> None:
-        self._tell(refusal.cause, str(refusal))
+        self._warn(refusal.cause, str(refusal))
         self.close()
         self.replicas.append(self.replicas.pop(0))
-        self.failures, self.streak = self.failures + 1, 0
-        laps, rest = divmod(self.failures, len(self.replicas))
-        self.retry = monotonic() + (0 if rest else min(FIRST_PAUSE * 2 ** min(laps - 1, 10), LONGEST_PAUSE))
+        self.failures += 1
+        self.streak = 0
+        laps, within_lap = divmod(self.failures, len(self.replicas))
+        pause = 0 if within_lap else FIRST_PAUSE * 2 ** min(laps - 1, 10)
+        self.retry_at = monotonic() + min(pause, LONGEST_PAUSE)
 
-    def _tell(self, cause: str, text: str) -> None:
-        if (key := f"{self.replicas[0]} {cause}") not in self.told:
-            self.told.add(key)
+    def _warn(self, cause: str, text: str) -> None:
+        if (key := f"{self.replicas[0]} {cause}") not in self.warned:
+            self.warned.add(key)
             log.warning("Going on without the service at %s: %s.", self.replicas[0], text)

@@ -84,9 +84,9 @@ class Link:
         return None
 
 
-def wait(poller: zmq.Poller, until: float, busily_until: float) -> list[tuple[Any, int]]:
+def wait(poller: zmq.Poller, until: float, spin_until: float) -> list[tuple[Any, int]]:
     """Waking from sleep takes longer than a hit does. Yielding lets ZeroMQ's own thread have the core."""
-    while monotonic() < min(busily_until, until):
+    while monotonic() < min(spin_until, until):
         os.sched_yield()
         if ready := poller.poll(0):
             return ready

@@ -23,7 +23,7 @@ LONGEST_JSON = 2**21
 WIDEST_DRAFT = 64  # k * width, and nodes: a branch takes that many slots, and passes take that many rows
 LARGEST_TAP = 1e9  # real ones stay below 1e6, and these cannot overflow in the drafter
 NUMBER, NOTHING = (int, float), type(None)
-# The settings that drafts depend on.
+# The settings that drafts depend on. `fanout_rule` is not among them: a client must never name code to import.
 DRAFTING: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["k", "width", "budget"], (int,)),
     **dict.fromkeys(["nodes", "top_k"], (int, NOTHING)),
@@ -50,11 +50,11 @@ def expect(holds: object, what: str) -> None:
 def pack(kind: str, **fields: Any) -> bytearray:
     frame = bytearray()
 
-    def room(size: int) -> memoryview:
+    def allocate(size: int) -> memoryview:
         frame.extend(bytes(HEADER.size + size))
         return memoryview(frame)[HEADER.size :]
 
-    start, _ = encode({"kind": kind, **fields}, room)
+    start, _ = encode({"kind": kind, **fields}, allocate)
     HEADER.pack_into(frame, 0, MAGIC, VERSION, start)
     return frame
 
@@ -78,12 +78,12 @@ def field(message: dict[str, Any], name: str, *types: type) -> Any:
     return message.get(name)
 
 
-def whole(value: Any, least: int, below: int, name: str) -> int:
+def integer(value: Any, least: int, below: int, name: str) -> int:
     expect(type(value) is int and least <= value < below, f"{name} from {least} to {below - 1}")
     return value
 
 
-def wholes(values: Any, below: int, name: str) -> list[int]:
+def integers(values: Any, below: int, name: str) -> list[int]:
     valid = type(values) is list and all(type(value) is int and 0 <= value < below for value in values)
     expect(valid, f"{name} from 0 to {below - 1}")
     return values
@@ -106,7 +106,7 @@ def read_settings(values: dict[str, Any], budget: int, vocabulary: int) -> Decod
         settings = DecodeSettings("ssd", **given)
     except ForedraftError as error:
         raise Refused("settings", str(error)[:200]) from None
-    whole(settings.top_k or 1, 1, 2**63, "top_k")
+    integer(settings.top_k or 1, 1, 2**63, "top_k")
     expect(settings.temperature <= HUGE, "a temperature of at most 2^64")
     if max(settings.depth * settings.width, settings.size) > (most := min(WIDEST_DRAFT, vocabulary)):
         raise Refused("settings", f"decode.k times decode.width, and decode.nodes, must be at most {most}")
@@ -117,10 +117,10 @@ def read_verdict(value: Any, known: Container[int], settings: DecodeSettings, vo
     """A request that is not `known` comes with its whole text. `width` is that of a row of taps."""
     expect(type(value) is list and len(value) == len(Verdict._fields), "a verdict of five fields")
     request, seed, node, tokens, taps = value
-    joins = whole(request, 0, 2**63, "a request") not in known
-    whole(seed, 0, 2**31, "a seed")
-    whole(node, 0, settings.size + 1, "a node")
-    count = len(wholes(tokens, vocabulary, "tokens"))
+    joins = integer(request, 0, 2**63, "a request") not in known
+    integer(seed, 0, 2**31, "a seed")
+    integer(node, 0, settings.size + 1, "a node")
+    count = len(integers(tokens, vocabulary, "tokens"))
     expect(count >= 2 if joins else 1 <= count <= settings.depth + 1, "a round's tokens, or a new request's text")
     expect(_floats(taps, count - joins, width), f"taps of {width} floats for each token but a text's first")
     # No mask hides a NaN, and a batch is shared with other clients.
@@ -132,26 +132,27 @@ def read_draft(value: Any, settings: DecodeSettings, vocabulary: int, columns: i
     """Whatever passes leaves a greedy or shared-noise answer as it is. `columns` counts the drafter's vocabulary."""
     expect(type(value) is list and len(value) == len(Draft._fields), "a draft of five fields")
     tokens, parents, probabilities, depth, hit = value
-    size, depths = len(wholes(tokens, vocabulary, "tokens")), [0]
-    expect(1 <= size == len(wholes(parents, size, "parents")) <= settings.size, f"from 1 to {settings.size} nodes")
+    size = len(integers(tokens, vocabulary, "tokens"))
+    expect(1 <= size == len(integers(parents, size, "parents")) <= settings.size, f"from 1 to {settings.size} nodes")
+    depths = [0]
     for parent in parents:
         expect(parent < len(depths) and depths[parent] < settings.depth, f"a tree of depth {settings.depth}")
         depths.append(depths[parent] + 1)
-    whole(0 if depth is None else depth, 0, settings.depth + 2, "a depth")
+    integer(0 if depth is None else depth, 0, settings.depth + 2, "a depth")
     expect(hit is None or type(hit) is bool, "a hit that is true, false or null")
     if probabilities is not None:
         expect(settings.samples_drafts and depths[-1] == size, "probabilities only with a sampled chain")
         expect(_floats(probabilities, size, columns) and probabilities.dtype == torch.float32, "a row for each token")
         sums = probabilities.sum(-1)
-        expect(
-            (probabilities >= 0).all() and (((sums - 1).abs() < 1e-2) | (sums == 0)).all(), "rows that sum to 1 or 0"
-        )
+        normalized = ((sums - 1).abs() < 1e-2) | (sums == 0)
+        expect((probabilities >= 0).all() and normalized.all(), "rows that sum to 1 or 0")
     return Draft(*value)
 
 
 def read_drafter(welcome: dict[str, Any], target: Source) -> tuple[tuple[int, ...], Tensor]:
     """Its taps and its vocabulary."""
-    taps, vocabulary = wholes(welcome.get("taps"), target.layers + 2, "taps"), field(welcome, "vocabulary", Tensor)
+    taps = integers(welcome.get("taps"), target.layers + 2, "taps")
+    vocabulary = field(welcome, "vocabulary", Tensor)
     expect(all(a < b for a, b in pairwise(taps)), "ascending taps")
     expect(vocabulary.dtype == torch.int64 and vocabulary.ndim == 1 and len(vocabulary), "a row of token ids")
     known = vocabulary.min() >= 0 and vocabulary.max() < target.sizes.vocabulary

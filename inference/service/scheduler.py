@@ -3,16 +3,17 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import accumulate, count, islice
 
 import torch
 from torch import Tensor
 
 from foredraft.inference.messages import Draft, Verdict
-from foredraft.inference.service.lanes import Lane, Track
+from foredraft.inference.service.scratch import ScratchCache, ServedRequest
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.branch_cache import BranchCache
+from foredraft.inference.speculator.fanout import RULES, FanoutRule
 from foredraft.models.drafter import Drafter
 
 READ_AT_ONCE = 2048  # tokens
@@ -23,37 +24,43 @@ class Cap:
     every 32 that come after. So it settles where one in five is early."""
 
     def __init__(self, most: int) -> None:
-        self.most, self.top = most, math.log2(most)
-        self.level = self.top
+        self.most = most
+        self.most_log2 = self.log2 = math.log2(most)
 
     def note(self, early: bool) -> None:
-        self.level = min(max(self.level + (-1 / 8 if early else 1 / 32), 0), self.top)
+        self.log2 = min(max(self.log2 + (-1 / 8 if early else 1 / 32), 0), self.most_log2)
 
     @property
     def budget(self) -> int:
         """A power of two, so that few shapes occur."""
-        return 2 ** int(self.level) if self.level < self.top else self.most
+        return 2 ** int(self.log2) if self.log2 < self.most_log2 else self.most
 
 
 class Scheduler:
-    """Guesses have a lane of their own, so that a miss can overtake them between any two passes."""
+    """Guesses have a scratch cache of their own, so that a miss can overtake them between any two passes."""
 
-    def __init__(self, drafter: Drafter, settings: ServeSettings) -> None:
-        self.settings, self.urgent, self.guessing = settings, Lane(drafter), Lane(drafter)
+    def __init__(self, drafter: Drafter, settings: ServeSettings, rule: FanoutRule | None = None) -> None:
+        """`rule` is the service's own fan-out rule. Without one, each client names one of ours."""
+        self.drafter = drafter
+        self.settings = settings
+        self.rule = rule
+        self.for_misses = ScratchCache(drafter)
+        self.for_guesses = ScratchCache(drafter)
         self.crowded = False  # a verifier that is alone gets the rounds that a process of its own would give it
         self._cap = Cap(settings.budget)
+        self._numbers = count()
         # Queues, oldest first.
-        self.waiting: dict[Track, Verdict] = {}
-        self.fast: set[Track] = set()  # those that prefer an n-gram draft to waiting
-        self.unguessed: dict[Track, None] = {}
-        self.answered: list[Track] = []
-        self.job: BranchCache | None = None  # the guesses being drafted,
-        self.members: set[Track] = set()  # and for whom
-        self.batch: list[Track] = []  # those in the latest pass
+        self.waiting: dict[ServedRequest, Verdict] = {}
+        self.fast: set[ServedRequest] = set()  # those that prefer an n-gram draft to waiting
+        self.unguessed: dict[ServedRequest, None] = {}
+        self.answered: list[ServedRequest] = []
+        self.branches: BranchCache | None = None  # those being drafted,
+        self.branching: set[ServedRequest] = set()  # and for whom
+        self.batch: list[ServedRequest] = []  # those in the latest pass
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.unguessed or self.job)
+        return bool(self.waiting or self.unguessed or self.branches)
 
     @property
     def shrinking(self) -> bool:
@@ -63,110 +70,118 @@ class Scheduler:
     def cap(self) -> int:
         return self._cap.budget if self.shrinking else self.settings.budget
 
+    def new_request(self, peer: bytes, settings: DecodeSettings, slots: int) -> ServedRequest:
+        kv = self.for_misses.empty_row(slots)
+        return ServedRequest(settings=settings, number=next(self._numbers), peer=peer, kv=kv)
+
     @torch.inference_mode()
-    def warm_up(self, settings: DecodeSettings) -> None:
+    def warm_up(self, settings: DecodeSettings, tap_width: int) -> None:
         """Pay what only the first passes cost, before a verifier's deadline runs."""
-        track = Track(b"", settings, self.urgent.empty_row(4))
-        width = len(self.urgent.drafter.taps) * self.urgent.runner.cache.sizes.hidden
-        self.ask({track: Verdict(0, 0, 0, [0, 0], torch.zeros(1, width))}, fast=False)
+        request = self.new_request(b"", settings, 4)
+        self.ask({request: Verdict(request.number, 0, 0, [0, 0], torch.zeros(1, tap_width))}, fast=False)
         while self.busy:
             self.work()
         self.answered, self.batch = [], []
 
-    def ask(self, verdicts: dict[Track, Verdict], fast: bool) -> None:
-        for track in verdicts:
-            if self.shrinking and track.text:
-                self._cap.note(early=track in self.unguessed or track in self.members)
+    def ask(self, verdicts: dict[ServedRequest, Verdict], fast: bool) -> None:
+        for request in verdicts:
+            if self.shrinking and request.text:
+                self._cap.note(early=request in self.unguessed or request in self.branching)
         self.waiting |= verdicts
         if fast:
             self.fast.update(verdicts)
-        self._look_up(verdicts)
+        self._answer_without_pass(verdicts)
 
-    def forget(self, track: Track) -> None:
-        self.waiting.pop(track, None)
-        self.unguessed.pop(track, None)
-        self.fast.discard(track)
-        self._leave(track)
+    def forget(self, request: ServedRequest) -> None:
+        self.waiting.pop(request, None)
+        self.unguessed.pop(request, None)
+        self.fast.discard(request)
+        self._stop_branching(request)
 
     def work(self) -> str:
-        """One batch of misses, or one pass towards guesses. Says which."""
-        if missed := [track for track in self.waiting if self._missed(track)]:
+        """One batch of misses, or one pass towards branches. Says which."""
+        if missed := [request for request in self.waiting if self._missed(request)]:
             # Under load a hit that is not drafted yet rides along, or a stream of misses would keep it waiting.
-            self._redraft(self._batch(self.waiting if self.shrinking else missed))
+            self._redraft(self._next_batch(self.waiting if self.shrinking else missed))
             return "redraft"
-        if self.job is None:
-            self._guess(self._batch(self.unguessed))
+        if self.branches is None:
+            self._guess(self._next_batch(self.unguessed))
             return "glue"
-        job, self.batch = self.job, list(self.members)
-        if self.settings.shrink and self.members and self.members <= self.waiting.keys():
-            found = job.look_up([self.waiting[track] for track in self.batch])  # drops all other branches
-            for track in self.batch:
-                self._send(track, *found[self._hear(track)], hit=True)
+        self.batch = list(self.branching)
+        if self.settings.shrink and self.branching and self.branching <= self.waiting.keys():
+            self._send_hits(self.branches, self.batch)  # all verdicts are in, so the other branches are dropped
         else:
-            job.step()
-            if job.full:
-                self.job, self.members = None, set()
-            self._look_up([track for track in self.batch if track in self.waiting])
+            self.branches.step()
+            if self.branches.full:
+                self.branches, self.branching = None, set()
+            self._answer_without_pass([request for request in self.batch if request in self.waiting])
         return "branches"
 
-    def _missed(self, track: Track) -> bool:
-        if track in self.unguessed:
+    def _missed(self, request: ServedRequest) -> bool:
+        if request in self.unguessed:
             return self.shrinking
-        return track.ahead is None or track.ahead.place(self.waiting[track]) is None
+        return request.branches is None or request.branches.find(self.waiting[request]) is None
 
-    def _look_up(self, tracks: Iterable[Track]) -> None:
-        """Answer those that need no pass of the drafter."""
-        for track in tracks:
-            if track.ahead is None:
+    def _answer_without_pass(self, requests: Iterable[ServedRequest]) -> None:
+        """Hits whose branches are drafted, and misses that take the fast fallback."""
+        for request in requests:
+            if request.branches is None:
                 continue
-            verdict = self.waiting[track]
-            place = track.ahead.place(verdict)
-            if place and track.ahead.drafted(place[1]):
-                self._send(track, *track.ahead.look_up([verdict])[self._hear(track)], hit=True)
-            elif not place and track in self.fast:
-                self._hear(track)
-                self._send(track, track.text.draft(track.settings), None, hit=False)
+            place = request.branches.find(self.waiting[request])
+            if place and place[1] < request.branches.drafted:
+                self._send_hits(request.branches, [request])
+            elif not place and request in self.fast:
+                request.add(self.waiting.pop(request))
+                self._send(request, request.text.draft(request.settings), None, hit=False)
 
-    def _batch(self, due: Iterable[Track]) -> list[Track]:
+    def _next_batch(self, due: Iterable[ServedRequest]) -> list[ServedRequest]:
         """The oldest, and those that draft in the same way."""
-        settings = next(iter(due)).settings
-        alike = (t for t in due if t.settings == settings and t.settings.drafter_alone == settings.drafter_alone)
+        first = next(iter(due)).settings
+        alike = (r for r in due if r.settings == first and r.settings.drafter_alone == first.drafter_alone)
         self.batch = list(islice(alike, self.settings.batch))
         return self.batch
 
-    def _redraft(self, tracks: list[Track]) -> None:
+    def _redraft(self, requests: list[ServedRequest]) -> None:
         # Long prompts take turns, or everyone would wait for all of them.
-        before = accumulate((len(self.waiting[track].tokens) for track in tracks), initial=0)
-        self.batch = tracks = [track for track, read in zip(tracks, before, strict=False) if read < READ_AT_ONCE]
-        joins = [not track.text for track in tracks]
-        requests = [self._hear(track) for track in tracks]
-        self.urgent.load(tracks, tracks[0].settings)
-        found = self.urgent.redraft(list(range(len(tracks))))
-        for track, request, join in zip(tracks, requests, joins, strict=True):
-            self._send(track, *found[request], hit=None if join else False)
+        starts = accumulate((len(self.waiting[request].tokens) for request in requests), initial=0)
+        requests = [request for request, start in zip(requests, starts, strict=False) if start < READ_AT_ONCE]
+        self.batch = requests
+        joins = [not request.text for request in requests]
+        for request in requests:
+            request.add(self.waiting.pop(request))
+        batch = self.for_misses.load(requests, requests[0].settings)
+        drafts = batch.redraft(list(range(len(requests))))
+        for request, (draft, states), join in zip(requests, drafts, joins, strict=True):
+            self._send(request, draft, states, hit=None if join else False)
 
-    def _guess(self, tracks: list[Track]) -> None:
-        settings = tracks[0].settings
-        self.guessing.load(tracks, replace(settings, budget=min(int(settings.budget), self.cap)))
-        self.job, self.members = self.guessing.guess(), set(tracks)
-        for track in tracks:
-            del self.unguessed[track]
-            track.ahead = self.job
-        self._look_up([track for track in tracks if track in self.waiting])
+    def _guess(self, requests: list[ServedRequest]) -> None:
+        settings = requests[0].settings
+        batch = self.for_guesses.load(requests, replace(settings, budget=min(int(settings.budget), self.cap)))
+        self.branches = BranchCache(batch, batch.fan_out(self.rule or RULES[settings.fanout]))
+        self.branching = set(requests)
+        for request in requests:
+            del self.unguessed[request]
+            request.branches = self.branches
+        self._answer_without_pass([request for request in requests if request in self.waiting])
 
-    def _hear(self, track: Track) -> int:
-        track.hear(self.waiting.pop(track))
-        return track.verdict.request
+    def _send_hits(self, branches: BranchCache, requests: list[ServedRequest]) -> None:
+        hits = branches.look_up([self.waiting[request] for request in requests])
+        for request in requests:
+            verdict = self.waiting.pop(request)
+            request.add(verdict)
+            self._send(request, *hits[verdict.request], hit=True)
 
-    def _send(self, track: Track, draft: Draft, states: Tensor | None, hit: bool | None) -> None:
-        track.sent, track.states, track.ahead = draft._replace(hit=hit), states, None
-        self.fast.discard(track)
-        self.unguessed[track] = None
-        self.answered.append(track)
+    def _send(self, request: ServedRequest, draft: Draft, states: Tensor | None, hit: bool | None) -> None:
+        request.draft = draft._replace(hit=hit)
+        request.states = states
+        request.branches = None
+        self.fast.discard(request)
+        self.unguessed[request] = None
+        self.answered.append(request)
         if self.settings.shrink:
-            self._leave(track)
+            self._stop_branching(request)
 
-    def _leave(self, track: Track) -> None:
-        self.members.discard(track)
-        if not self.members:
-            self.job = None
+    def _stop_branching(self, request: ServedRequest) -> None:
+        self.branching.discard(request)
+        if not self.branching:
+            self.branches = None

@@ -19,6 +19,7 @@ from foredraft.inference.service.scheduler import Scheduler
 from foredraft.inference.service.sessions import Sessions
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.fanout import load_rule
 from foredraft.models.common.hardware import make_current, pick_device
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import open_checkpoint
@@ -31,7 +32,10 @@ SWEEP = 0.5  # seconds between two looks for clients that have gone
 
 
 class Service:
-    """Listens from the start, and answers while `run` runs. Of `decode` it reads dtype and speculator_device."""
+    """Listens from the start, and answers while `run` runs.
+
+    Of `decode` it reads dtype, speculator_device and fanout_rule. All else comes from each client.
+    """
 
     def __init__(
         self,
@@ -47,7 +51,9 @@ class Service:
         self.device = pick_device(target.device, "target.device")
         if decode.speculator_device is not None:
             self.device = pick_device(decode.speculator_device, "decode.speculator_device")
-        self.monitor, self.stopping = Monitor(), False
+        rule = None if decode.fanout_rule is None else load_rule(decode)
+        self.monitor = Monitor()
+        self.stopping = False
         with ExitStack() as cleanup:
             self.socket = listen(self.settings, cleanup)
             self.address = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
@@ -56,8 +62,8 @@ class Service:
             opened = open_checkpoint(checkpoint, target.name)
             make_current(self.device)
             drafter = load_drafter(opened, decode.dtype, self.device, target.compile)
-            self.scheduler = Scheduler(drafter, self.settings)
-            self.scheduler.warm_up(DecodeSettings(mode="ssd"))
+            self.scheduler = Scheduler(drafter, self.settings, rule)
+            self.scheduler.warm_up(DecodeSettings(mode="ssd"), len(opened.taps) * opened.target.sizes.hidden)
             self.sessions = Sessions(opened, self.scheduler, self.settings)
             self.close = cleanup.pop_all().close
         self.monitor.gauge("clients", "Open sessions", lambda: len(self.sessions.open))
@@ -76,27 +82,28 @@ class Service:
     def run(self) -> None:
         """Until interrupted, or until another thread sets `stopping`."""
         make_current(self.device)
-        poller, swept, heard = zmq.Poller(), monotonic(), 0.0
+        poller = zmq.Poller()
         poller.register(self.socket, zmq.POLLIN)
+        last_sweep, last_message = monotonic(), 0.0
         while not self.stopping:
             self.monitor.beat = monotonic()
             for _ in range(len(self.sessions.open) + 1):  # a flood does not keep the drafter from its work
-                if not wait(poller, 0 if self.scheduler.busy else monotonic() + 0.1, heard + SPIN):
+                if not wait(poller, 0 if self.scheduler.busy else monotonic() + 0.1, last_message + SPIN):
                     break
                 self._receive(*self.socket.recv_multipart())
-                heard = monotonic() if self.sessions.open else 0
+                last_message = monotonic() if self.sessions.open else 0
             if self.scheduler.busy:
                 self._work()
-            if monotonic() > swept + SWEEP:
-                swept = monotonic()
-                self._sweep(swept)
+            if monotonic() > last_sweep + SWEEP:
+                last_sweep = monotonic()
+                self._sweep(last_sweep)
 
     def _receive(self, peer: bytes, *frames: bytes) -> None:
         number = None
         try:
             expect(len(frames) == 1, "a message of one frame")
             message = protocol.unpack(frames[0])
-            number = protocol.whole(message.get("number"), 0, 2**63, "a number")
+            number = protocol.integer(message.get("number"), 0, 2**63, "a number")
             kind = protocol.field(message, "kind", str)
             if kind == "hello":
                 self._send(peer, "welcome", number=number, **self.sessions.admit(peer, message))
@@ -116,7 +123,7 @@ class Service:
         try:
             work = self.scheduler.work()
         except Exception as error:
-            self._fail([track.owner for track in self.scheduler.batch], error)
+            self._fail([request.peer for request in self.scheduler.batch], error)
         else:
             self._reply()
             self.monitor.busy.labels(work).inc(monotonic() - start)
@@ -126,19 +133,19 @@ class Service:
     def _reply(self) -> None:
         answered, self.scheduler.answered = self.scheduler.answered, []
         served = []
-        for track in answered:
-            if session := self.sessions.open.get(track.owner):
-                session.owed -= 1
-                if not session.owed:
-                    drafts = [each.sent for _, each in session.tracks.values()]
+        for request in answered:
+            if session := self.sessions.open.get(request.peer):
+                session.drafts_owed -= 1
+                if not session.drafts_owed:
+                    drafts = [member.draft for member in session.requests.values()]
                     self._send(session.peer, "drafts", number=session.number, drafts=drafts)
                     served.append((session, drafts))
         now = monotonic()
         if served:
             os.sched_yield()  # to ZeroMQ's thread, which would otherwise wait for the drafter's next pause
         for session, drafts in served:
-            self.monitor.latency.observe(now - session.heard)
-            session.heard = now
+            self.monitor.latency.observe(now - session.last_message)
+            session.last_message = now
             for draft in drafts:
                 self.monitor.rounds[draft.hit].inc()
 
@@ -165,9 +172,9 @@ class Service:
 
     def _sweep(self, now: float) -> None:
         for peer, session in list(self.sessions.open.items()):
-            if now > session.heard + self.settings.idle and not session.owed:
+            if now > session.last_message + self.settings.idle and not session.drafts_owed:
                 self._drop(peer, "idle")
-            elif now > session.heard + SWEEP:
+            elif now > session.last_message + SWEEP:
                 self._send(peer, "ping")
 
     def _drop(self, peer: bytes, cause: str) -> None:

@@ -1,1 +1,1 @@
-"""The drafter's side of a round: drafts, copies from the text, and under ssd the branches drafted ahead."""
+"""The drafter's side of a round. `interface.py` is what the loop sees, and `runner.py` what a drafter must do."""

@@ -24,7 +24,7 @@ class Lookup:
     """A request's text, as a string with one character a token, so that searching it runs in C."""
 
     def __init__(self, tokens: Iterable[int] = ()) -> None:
-        self.text = _spelled(tokens)
+        self.text = _as_string(tokens)
 
     def __len__(self) -> int:
         return len(self.text)
@@ -34,31 +34,34 @@ class Lookup:
         return [*map(ord, self.text)]
 
     def extend(self, tokens: Iterable[int]) -> None:
-        self.text += _spelled(tokens)
+        self.text += _as_string(tokens)
 
     def matches(self, path: Iterable[int] = (), most: float = math.inf) -> list[Match]:
         """What may follow the text and then `path`. Longer matches come first, and each token stands once."""
-        text, latest = self.text + _spelled(path), {}
+        text = self.text + _as_string(path)
+        latest = {}  # by the token that followed: the length of its match, and its position
         end = len(text) - 1
         for length in range(1, min(LONGEST_MATCH, end) + 1):
             if (start := text.rfind(text[-length:], 0, end)) < 0:
                 break
             end = start + length  # a longer match cannot end later
             latest[text[end]] = length, end
-        found: list[Match] = []
+        matches: list[Match] = []
         for token, (length, position) in sorted(latest.items(), key=lambda item: -item[1][0]):
-            if len(found) < most:
+            if len(matches) < most:
                 count = text.count(text[-length:] + token)
                 rivals = max(text.count(text[-length:], 0, -1) - count, 0)
-                found.append(Match(ord(token), length, count, rivals, len(text) - position))
-        return found
+                matches.append(Match(ord(token), length, count, rivals, len(text) - position))
+        return matches
 
     def continuation(self, length: int) -> list[int]:
         """By the longest match at each step. Without one, the last token again."""
         path: list[int] = []
         for _ in range(length):
-            found = self.matches(path, most=1)
-            path.append(found[0].token if found else path[-1] if path else ord(self.text[-1]))
+            if matches := self.matches(path, most=1):
+                path.append(matches[0].token)
+            else:
+                path.append(path[-1] if path else ord(self.text[-1]))
         return path
 
     def draft(self, settings: DecodeSettings) -> Draft:
@@ -69,5 +72,5 @@ class Lookup:
         return Draft(self.continuation(length), [*range(length)])
 
 
-def _spelled(tokens: Iterable[int]) -> str:
+def _as_string(tokens: Iterable[int]) -> str:
     return "".join(map(chr, tokens))

@@ -1,17 +1,21 @@
-"""A line of drafted tokens on the host: what the text suggests after it, and whether going on pays."""
+"""Drafts on the host: a line of tokens as it grows, and the finished trees."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+import torch.nn.functional as F
+from torch import Tensor
+
+from foredraft.inference.messages import Draft
 from foredraft.inference.speculator.lookup import Lookup, Match
 from foredraft.inference.speculator.mixture import COPIES, LONG_MATCH, Candidate
 from foredraft.models.drafter import Profile
 
 
 class Leaf(NamedTuple):
-    """A token that lost to the path's own."""
+    """A runner-up to one of the path's tokens."""
 
     prob: float  # that it is accepted, and all before it
     parent: int
@@ -20,6 +24,8 @@ class Leaf(NamedTuple):
 
 @dataclass
 class DraftPath:
+    """The tokens drafted from one root: what the text suggests after them, and whether going on pays."""
+
     text: Lookup | None  # None: nothing is copied
     cutoffs: Sequence[float] | None = None  # as `decode.cutoffs`
     before: list[int] = field(default_factory=list)  # between the text and the draft: under ssd, a guessed outcome
@@ -36,15 +42,15 @@ class DraftPath:
         return bool(self.matches) and self.matches[0].length >= LONG_MATCH
 
     def then(self, candidate: Candidate, *runners_up: Candidate) -> "DraftPath":
-        leaves = self.leaves + [Leaf(self.prob * each.prob, len(self.tokens), each.token) for each in runners_up]
+        leaves = self.leaves + [Leaf(self.prob * other.prob, len(self.tokens), other.token) for other in runners_up]
         tokens = [*self.tokens, candidate.token]
         return DraftPath(self.text, self.cutoffs, self.before, tokens, self.prob * candidate.prob, leaves)
 
     def tree(self, leaf_cutoffs: Sequence[float], size: int) -> tuple[list[int], list[int]]:
         """The tokens and parents of the chain, and of the leaves that pay. Those take no pass of the drafter."""
         tokens, parents = list(self.tokens), list(range(len(self.tokens)))
-        places = leaf_cutoffs[len(tokens) - 1 : size - 1]
-        for leaf, cutoff in zip(sorted(self.leaves, reverse=True), places, strict=False):
+        cutoffs = leaf_cutoffs[len(tokens) - 1 : size - 1]
+        for leaf, cutoff in zip(sorted(self.leaves, reverse=True), cutoffs, strict=False):
             if leaf.prob < cutoff:
                 break
             tokens.append(leaf.token)
@@ -63,3 +69,38 @@ class DraftPath:
         while path.in_long_match and path.goes_on(profile, depth):
             path = path.then(Candidate(profile.mixture.long_match, path.matches[0].token))
         return path
+
+
+@dataclass
+class DraftTrees:
+    """Finished drafts, one for each root. They are fetched at once, so that a hit is only a look-up."""
+
+    trees: list[tuple[list[int], list[int]]]  # tokens and parents, request after request
+    states: Tensor  # [requests, roots, nodes, width]: what the glue needs to run the nodes again. `width` may be 0
+    probabilities: Tensor | None  # [requests, roots, nodes, draft vocabulary], if sampled
+    by_depth: bool = False  # `states` has a chain's depths, not its nodes: a leaf takes its sibling's
+
+    @classmethod
+    def fetch(
+        cls, tokens: Tensor, parents: Tensor | None, states: Tensor, probabilities: Tensor | None
+    ) -> "DraftTrees":
+        """`tokens` and `parents` are [requests, roots, nodes]. Chains need no parents."""
+        token_lists = tokens.flatten(0, 1).tolist()
+        if parents is None:
+            parent_lists = [list(range(len(chain))) for chain in token_lists]
+        else:
+            parent_lists = parents.flatten(0, 1).tolist()
+        return cls(list(zip(token_lists, parent_lists, strict=True)), states, probabilities)
+
+    def get(self, request: int, root: int, depth: int) -> tuple[Draft, Tensor]:
+        """A draft, and its nodes' states. Nodes past the drafter's last pass have none."""
+        tokens, parents = self.trees[request * self.states.shape[1] + root]
+        states = self.states[request, root, : len(tokens)]
+        has_leaves = self.by_depth and parents[-1] < len(parents) - 1
+        if has_leaves and max(parents) < len(states):
+            states = states[parents]
+        probabilities = None
+        if self.probabilities is not None:
+            sampled = self.probabilities[request, root, : len(tokens)]
+            probabilities = F.pad(sampled, (0, 0, 0, len(tokens) - len(sampled)))
+        return Draft(tokens, parents, probabilities, depth), states

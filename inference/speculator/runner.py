@@ -1,188 +1,96 @@
-"""Running a drafter against its cache: the repair, the glue, and one more depth."""
+"""What decoding asks of a drafter: given roots, give drafts. A root is a place in a text where a draft can start.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+    anchors = runner.repair(verdicts, ...)    one root a request, from the target's taps
+    anchors.draft(paths)                      sd, or a miss under ssd
+    glue = anchors.glue(drafts, states)       one root for each node of the drafts being verified
+    glue.candidates(paths, count)             the likely bonus tokens, from which the fan-out picks outcomes
+    glue.fork(nodes, tokens).start(paths)     a branch for each outcome
 
-import torch
-import torch.nn.functional as F
+Nothing here says how many passes or cache slots a draft takes. Another way of drafting, such as K tokens in one
+pass, is one more implementation of these protocols, and a case in `make_runner`.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
 from torch import Tensor
 
-from foredraft.inference import noise
-from foredraft.inference.messages import Draft, Verdict, node_depths, padded, tree_masks
-from foredraft.inference.runtime.kv_cache import KVCache, KVView
-from foredraft.inference.sampling import temperature, top, warp
+from foredraft.inference.messages import Draft, Verdict
+from foredraft.inference.runtime.kv_cache import KVCache
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator.lookup import Match
-from foredraft.inference.speculator.mixture import COPIES, Candidate, Evidence, candidates
-from foredraft.inference.speculator.paths import DraftPath
-from foredraft.models.common.hardware import to_device
-from foredraft.models.drafter import ASSUMED_PROFILE, Drafter, Profile
-from foredraft.models.layers import Context
+from foredraft.inference.speculator.mixture import Candidate, CandidateScorer
+from foredraft.inference.speculator.paths import DraftPath, DraftTrees
+from foredraft.inference.speculator.recurrent import RecurrentRunner
+from foredraft.models.drafter import Drafter
 
 
-class DraftRows(NamedTuple):
-    """Drafter rows that have been run. Each is [requests, rows, ...]."""
-
-    state: Tensor
-    logits: Tensor
-    positions: Tensor
-    tree_mask: Tensor  # the row and its ancestors, among the slots after the anchor
-
-
-def pick(tensor: Tensor, index: Tensor) -> Tensor:
-    """`tensor[request, index[request, i]]`."""
-    return tensor[torch.arange(len(index), device=index.device)[:, None], index]
-
-
-class DraftRunner:
-    """A drafter, its cache, and how many settled tokens each request has."""
-
-    def __init__(self, drafter: Drafter) -> None:
-        self.drafter, self.cache = drafter, KVCache(drafter.stack)
-        self.device = self.cache.device
-        self.columns: list[int] = drafter.columns().tolist()
-        self.ids: list[int] = drafter.vocabulary.tolist()
-        self.state_width = drafter.state_width()
-        self.unread = 1 if drafter.taps else 0  # a text's first token has no taps to go with it
+class DraftJob(Protocol):
+    """Drafts under way. A verdict can interrupt them between two passes, and must not change what they become."""
 
     @property
-    def profile(self) -> Profile:
-        return self.drafter.profile or ASSUMED_PROFILE
+    def done(self) -> bool: ...
 
-    def evidence(self, logits: Tensor, matches: Sequence[list[Match]], count: int) -> list[Evidence]:
-        """For each row of `logits` [rows, columns], with the drafter's `count` best tokens."""
-        probs = logits.softmax(-1, dtype=torch.float32)
-        best, columns = top(probs, min(count, len(self.ids)))
-        copied = [[self._column(match.token) for match in row] for row in matches]
-        index = to_device(
-            [[max(column, 0) for column in row] + [0] * (COPIES - len(row)) for row in copied], self.device
-        )
-        rows = zip(matches, copied, probs.gather(1, index).tolist(), columns.tolist(), best.tolist(), strict=True)
-        return [
-            Evidence(
-                found,
-                [None if column < 0 else prob for column, prob in zip(places, match_probs, strict=False)],
-                [self.ids[column] for column in best_columns],
-                best_probs,
-            )
-            for found, places, match_probs, best_columns, best_probs in rows
-        ]
+    def step(self) -> None:
+        """One pass of the drafter."""
 
-    def _column(self, token: int) -> int:
-        """A language model's vocabulary may be padded less than the target's."""
-        return self.columns[token] if token < len(self.columns) else -1
+    def narrow(self, roots: Tensor) -> None:
+        """Keep only one root of each request. `roots` is [requests]."""
 
-    def candidates(self, logits: Tensor, paths: Sequence[DraftPath], count: int) -> list[list[Candidate]]:
-        """The likeliest tokens after each of `paths`, whose rows `logits` [requests, rows, columns] holds in order."""
-        evidence = self.evidence(logits.flatten(0, 1), [path.matches for path in paths], count)
-        return [candidates(self.profile.mixture, each) for each in evidence]
-
-    def step(self, context: Context, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        step = self.drafter(tokens, state, context)
-        return step.state, self.drafter.head(step.hidden)
-
-    def settle(self, context: Context, tokens: Tensor, taps: Tensor) -> tuple[Tensor, ...]:
-        return self.drafter(tokens, self.drafter.read(taps), context)
-
-    def repair(
-        self, verdicts: list[Verdict], ends: list[int], paths: list[DraftPath], settings: DecodeSettings
-    ) -> tuple["DraftBatch", DraftRows]:
-        """Store the verdicts' tokens at depth 0, from the real taps. `ends` counts them. Returns the anchors."""
-        self.cache.arrange([verdict.request for verdict in verdicts])
-        lengths = [end - self.unread for end in ends]
-        joins = [len(verdict.tokens) == end for verdict, end in zip(verdicts, ends, strict=True)]
-        anchors: dict[int, list[Tensor]] = {}
-        if not all(joins):  # joining rows ride along as blanks, and are overwritten below
-            fresh = [[] if join else verdict.tokens for verdict, join in zip(verdicts, joins, strict=True)]
-            width = max(map(len, fresh))
-            if self.cache.graphs:  # few shapes. A busy service may come with two rounds at once
-                width += -width % (settings.depth + 1)
-            tokens = to_device([row + [0] * (width - len(row)) for row in fresh], self.device)
-            taps = self.cache.kv.new_zeros(len(verdicts), width, verdicts[0].taps.shape[-1])
-            for row, verdict in enumerate(verdicts):
-                if not joins[row]:
-                    taps[row, : len(fresh[row])] = verdict.taps
-            view = self.cache.view([length - len(row) for length, row in zip(lengths, fresh, strict=True)])
-            outputs = view.run(self.settle, *view.causal(width), tokens, taps)
-            anchors = {row: [output[row, len(new) - 1] for output in outputs] for row, new in enumerate(fresh)}
-        for row, verdict in enumerate(verdicts):
-            if joins[row]:
-                tokens = to_device([verdict.tokens[self.unread :]], self.device)
-                taps = verdict.taps.to(self.cache.kv) if self.unread else self.cache.kv.new_zeros(lengths[row], 0)
-                anchors[row] = [output[0, -1] for output in self.cache.fill(self.settle, row, 0, tokens, taps[None])]
-        state, hidden = (torch.stack([anchors[row][part] for row in range(len(ends))])[:, None] for part in (0, 1))
-        seeds = to_device([verdict.seed for verdict in verdicts], self.device)
-        tree_mask = torch.empty(len(ends), 1, 0, dtype=torch.bool, device=self.device)
-        batch = DraftBatch(self, settings, self.cache.view(lengths), seeds, paths)
-        return batch, DraftRows(state, self.drafter.head(hidden), batch.view.lengths[:, None] - 1, tree_mask)
+    def finish(self) -> DraftTrees:
+        """Run the passes that are left."""
 
 
-@dataclass(frozen=True)
-class DraftBatch:
-    """Requests whose cache is repaired up to their anchors. Deeper rows go into the scratch slots after them."""
+class Roots(Protocol):
+    """The same number of roots for each request. `paths` always has one entry a root, request after request."""
 
-    runner: DraftRunner
-    settings: DecodeSettings
-    view: KVView
-    seeds: Tensor
-    paths: list[DraftPath]  # each request's empty one, at its anchor
+    def select(self, requests: list[int]) -> "Roots":
+        """Those of some requests only."""
 
-    def only(self, requests: list[int], anchors: DraftRows) -> tuple["DraftBatch", DraftRows]:
-        if len(requests) == len(self.seeds):
-            return self, anchors
-        index = to_device(requests, self.seeds.device)
-        view = self.view.copy_of(index, self.settings.depth * self.settings.width)
-        batch = DraftBatch(self.runner, self.settings, view, self.seeds[index], [self.paths[row] for row in requests])
-        return batch, DraftRows(*(part[index] for part in anchors))
+    def candidates(self, paths: list[DraftPath], count: int) -> list[list[Candidate]]:
+        """The likeliest next tokens at each root: the drafter's best `count`, and copies from the text."""
 
-    def extend(self, rows: DraftRows, parents: Tensor | None, tokens: Tensor, forks: bool = False) -> DraftRows:
-        """One depth more: each of `tokens` follows the row that `parents` names, or by default its own."""
-        state, positions, tree_mask = rows.state, rows.positions + 1, rows.tree_mask
-        if parents is not None:
-            state, positions, tree_mask = (pick(each, parents) for each in (state, positions, tree_mask))
-        if forks:
-            state = self.runner.drafter.fork(tokens, state)
-        requests, width = tokens.shape
-        own = torch.eye(width, dtype=torch.bool, device=tokens.device).expand(requests, width, width)
-        tree_mask = torch.cat([tree_mask, own], dim=-1)
-        state, logits = self.view.run(self.runner.step, positions, tree_mask, tokens, state)
-        return DraftRows(state, logits, positions, tree_mask)
+    def draft(self, paths: list[DraftPath]) -> DraftTrees:
+        """A draft from each root, at once: the verifier is waiting."""
 
-    def glue(self, anchors: DraftRows, drafts: list[Draft], saved: list[Tensor | None]) -> DraftRows:
-        """A row for each node of the drafts just sent, node 0 being the anchor. Shorter drafts are padded.
+    def start(self, paths: list[DraftPath]) -> DraftJob:
+        """The same drafts, a pass at a time."""
 
-        Where the states that the nodes took in drafting are `saved`, one pass does. Otherwise each pass makes
-        one more depth right, so K passes unroll afresh.
-        """
-        device, drafts = self.seeds.device, padded(drafts)
-        tokens, parents = to_device([[d.tokens, d.parents] for d in drafts], device).unbind(1)
-        tree_mask = tree_masks(drafts, device)[:, :, 1:]
-        positions = anchors.positions + to_device([node_depths(draft) for draft in drafts], device)
-        fresh = anchors.state.expand(-1, tokens.shape[1], -1)
-        carried = torch.stack(
-            [
-                own if states is None else F.pad(states, (0, 0, 0, len(own) - len(states)))
-                for own, states in zip(fresh, saved, strict=True)
-            ]
-        )
-        keep = to_device([[[states is not None]] for states in saved], device) & (parents > 0)[..., None]
-        unrolls = self.runner.drafter.taps and any(states is None for states in saved)
-        for _ in range(min(self.settings.depth, tokens.shape[1]) if unrolls else 1):
-            inputs = torch.where(keep, carried, fresh)
-            state, logits = self.view.run(self.runner.step, positions[:, 1:], tree_mask[:, 1:], tokens, inputs)
-            state = torch.cat([anchors.state, state], dim=1)
-            fresh = pick(state, parents)
-        return DraftRows(state, torch.cat([anchors.logits, logits], dim=1), positions, tree_mask)
+    def glue(self, drafts: list[Draft], states: list[Tensor | None]) -> "Roots":
+        """From the anchors, a root at each node of the padded `drafts`. `states` are from `DraftTrees.get`, or None."""
 
-    def positions(self, rows: DraftRows) -> Tensor:
-        """Where in its text the token stands that each row predicts."""
-        return rows.positions + (1 + self.runner.unread)
+    def fork(self, nodes: Tensor, tokens: Tensor) -> "Roots":
+        """From the glue, a root after each outcome: a node and a bonus token, both [requests, outcomes]."""
 
-    def foresee(self, rows: DraftRows) -> Tensor:
-        """Logits of the token that the target will choose. Shared noise is known beforehand, so it counts."""
-        if not self.settings.shares_noise:
-            return rows.logits
-        keys = noise.keys(self.seeds, self.positions(rows))
-        gumbel_noise = noise.gumbel(keys, self.runner.drafter.vocabulary)
-        return (warp(rows.logits, self.settings) + gumbel_noise) * temperature(self.settings)
+
+class DraftRunner(Protocol):
+    """A drafter with its KV cache, which has one row for each request."""
+
+    drafter: Drafter
+    cache: KVCache
+    scorer: CandidateScorer
+
+    def repair(self, verdicts: list[Verdict], lengths: list[int], settings: DecodeSettings) -> Roots:
+        """Cache the verdicts' tokens, which bring the texts to `lengths`. Returns the anchors."""
+
+    def text_logits(self, text: list[int], taps: Tensor, count: int) -> Tensor:
+        """[count, draft vocabulary]: of a draft's first token, after each of a known text's last `count` tokens."""
+
+    def dummy_pass(self, requests: int, rows: int, context: int) -> Callable[[], Tensor]:
+        """For timing: a pass over `rows` new rows of each request, which gives their logits."""
+
+    def cached_slots(self, length: int) -> int:
+        """The slots that a repaired text of `length` tokens fills."""
+
+    def scratch_slots(self, settings: DecodeSettings, roots: int) -> int:
+        """The further slots that a request needs for drafting from `roots` at once."""
+
+    def pass_bytes(self, settings: DecodeSettings, roots: int) -> int:
+        """The memory that a pass takes for one request, drafting from `roots` at once."""
+
+    def branch_bytes(self, settings: DecodeSettings) -> int:
+        """The memory that ssd holds for one request between two rounds, beside its cache."""
+
+
+def make_runner(drafter: Drafter) -> DraftRunner:
+    """The one place that chooses how a drafter is run."""
+    return RecurrentRunner(drafter)

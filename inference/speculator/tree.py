@@ -1,176 +1,115 @@
-"""Drafts growing from many roots at once, one depth a step."""
+"""A recurrent drafter's chains and trees, growing from many roots at once, one depth a pass."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.inference import noise
-from foredraft.inference.messages import Draft
-from foredraft.inference.runtime.kv_cache import KVView
 from foredraft.inference.sampling import argmax, top, warp
 from foredraft.inference.speculator.mixture import Candidate
-from foredraft.inference.speculator.paths import DraftPath
-from foredraft.inference.speculator.runner import DraftBatch, DraftRows, pick
+from foredraft.inference.speculator.paths import DraftPath, DraftTrees
 from foredraft.models.common.hardware import to_device
+
+if TYPE_CHECKING:
+    from foredraft.inference.speculator.recurrent import DraftRows
 
 RUNNERS_UP = 2  # at each depth of a chain, that may join it as leaves
 
 
+def pick(tensor: Tensor, index: Tensor) -> Tensor:
+    """`tensor[request, index[request, i]]`."""
+    return tensor[torch.arange(len(index), device=index.device)[:, None], index]
+
+
 class TreeLevel(NamedTuple):
-    """The candidates of one depth. Each is [requests, roots, candidates, ...]."""
+    """The candidates of one depth. Each field is [requests, roots, candidates, ...]."""
 
     tokens: Tensor
     states: Tensor  # their parents' outputs, which they take as input: one for each `width` of them
     probabilities: Tensor | None = None  # sampled chains only
-    scores: Tensor | None = None  # trees only: the log-chance of the whole path,
-    parents: Tensor | None = None  # and the parent's number among the candidates of all depths, from 1
+    scores: Tensor | None = None  # trees only: the log-probability of the whole path
+    parents: Tensor | None = None  # trees only: the parent's number among the candidates of all depths, from 1
 
 
 class TreeBuilder:
-    """EAGLE-2's dynamic tree: the best `width` nodes of a depth each get `width` children, and in the end the
-    best nodes of all depths are kept. At width 1 that is a chain, with nothing to score.
+    """Implements `DraftJob` with EAGLE-2's dynamic tree: the best `width` nodes of a depth each get `width` children,
+    and in the end the best nodes of all depths are kept. At width 1 that is a chain, with nothing to score.
 
     If drafts copy or vary in length, the host chooses each depth's tokens, and keeps a `DraftPath` for each row.
     """
 
-    def __init__(self, batch: DraftBatch, roots: DraftRows, paths: list[DraftPath]) -> None:
-        """`paths` has one for each root, request after request."""
-        self.batch, self.settings, self.rows = batch, batch.settings, roots
-        self.vocabulary = batch.runner.drafter.vocabulary
-        self.shape = roots.state.shape[:2]
-        self.levels: list[TreeLevel] = []
+    def __init__(self, roots: "DraftRows", paths: list[DraftPath]) -> None:
+        self.rows = roots  # those of the latest pass
+        self.settings = roots.settings
+        self.scorer = roots.runner.scorer
+        self.vocabulary = roots.runner.drafter.vocabulary
+        self.shape = roots.state.shape[:2]  # requests, and roots of each
         self.paths = [] if self.settings.drafter_alone else list(paths)
-        self.going = [True] * len(self.paths)  # chains only
+        self.growing = [True] * len(self.paths)  # chains only
         self.children: list[list[Candidate]] = []  # trees only: those of the last depth, for each path
         self.keys = None
         if self.settings.samples_drafts:
             # Keyed by the root, so that no later round reuses noise on which a hit or a miss has depended.
-            self.keys = noise.keys(batch.seeds, batch.positions(roots), noise.DRAFT)
-        self.levels.append(self._links() if self.settings.width == 1 else self._children(None, None))
+            self.keys = noise.keys(roots.seeds, roots.next_positions(), noise.DRAFT)
+        self.levels: list[TreeLevel] = []
+        self.levels.append(self._chain_level() if self.settings.width == 1 else self._tree_level(None, None))
 
     @property
     def done(self) -> bool:
-        return len(self.levels) == self.settings.depth or (bool(self.paths) and not any(self.going))
+        all_ended = bool(self.paths) and not any(self.growing)
+        return all_ended or len(self.levels) == self.settings.depth
 
     def step(self) -> None:
         level, width = self.levels[-1], self.settings.width
         if level.scores is None:
-            self.rows = self.batch.extend(self.rows, None, level.tokens[..., 0])
-            self.levels.append(self._links())
+            self.rows = self.rows.extend(None, level.tokens[..., 0])
+            self.levels.append(self._chain_level())
             return
+        requests, roots = self.shape
         scores, best = level.scores.topk(width)
-        growing = level.scores.shape[-1] // width
-        parents = best // width + growing * torch.arange(self.shape[1], device=best.device)[:, None]
+        rows_per_root = level.scores.shape[-1] // width
+        parents = best // width + rows_per_root * torch.arange(roots, device=best.device)[:, None]
         tokens = level.tokens.gather(-1, best)
         if self.paths:
-            rows = parents + growing * self.shape[1] * torch.arange(self.shape[0], device=best.device)[:, None, None]
+            rows = parents + rows_per_root * roots * torch.arange(requests, device=best.device)[:, None, None]
             chosen = zip(rows.flatten().tolist(), (best % width).flatten().tolist(), strict=True)
             self.paths = [self.paths[row].then(self.children[row][rank]) for row, rank in chosen]
-        self.rows = self.batch.extend(self.rows, parents.flatten(1), tokens.flatten(1))
+        self.rows = self.rows.extend(parents.flatten(1), tokens.flatten(1))
         earlier = sum(level.tokens.shape[-1] for level in self.levels[:-1])
-        self.levels.append(self._children(scores, best + earlier + 1))
+        self.levels.append(self._tree_level(scores, best + earlier + 1))
 
-    def finish(self) -> "TreeBuilder":
-        while not self.done:
-            self.step()
-        return self
-
-    def narrow(self, roots: Tensor) -> "TreeBuilder":
-        """Drop all but one root of each request."""
-        index = roots[:, None]
+    def narrow(self, roots: Tensor) -> None:
+        index, count = roots[:, None], self.shape[1]
         if self.paths:
-            kept = [request * self.shape[1] + root for request, root in enumerate(roots.tolist())]
-            each = len(self.paths) // len(self.going)
-            rows = [root * each + row for root in kept for row in range(each)]
-            self.paths, self.going = [self.paths[row] for row in rows], [self.going[root] for root in kept]
+            kept = [request * count + root for request, root in enumerate(roots.tolist())]
+            rows_per_root = len(self.paths) // len(self.growing)
+            rows = [root * rows_per_root + row for root in kept for row in range(rows_per_root)]
+            self.paths = [self.paths[row] for row in rows]
+            self.growing = [self.growing[root] for root in kept]
             self.children = self.children and [self.children[row] for row in rows]
-        self.rows = DraftRows(*(pick(part.unflatten(1, (self.shape[1], -1)), index)[:, 0] for part in self.rows))
-        self.levels = [TreeLevel._make(p if p is None else pick(p, index) for p in level) for level in self.levels]
+        by_root = [tensor.unflatten(1, (count, -1)) for tensor in self.rows.tensors]
+        self.rows = self.rows.with_tensors(*(pick(tensor, index)[:, 0] for tensor in by_root))
+        self.levels = [
+            TreeLevel._make(None if field is None else pick(field, index) for field in level) for level in self.levels
+        ]
         self.keys = None if self.keys is None else pick(self.keys, index)
         self.shape = index.shape
-        return self
 
-    def _links(self) -> TreeLevel:
-        state = self.rows.state[:, :, None]
-        if self.keys is None and not self.paths:
-            return TreeLevel(self.vocabulary[argmax(self.batch.foresee(self.rows))][..., None], state)
-        if self.keys is None:
-            count = 1 + RUNNERS_UP * bool(self.settings.leaf_cutoffs)
-            found = self.batch.runner.candidates(self.batch.foresee(self.rows), self.paths, count)
-            return TreeLevel(self._follow([each[:count] for each in found]), state)
-        tokens, q = self._sample()
-        if self.paths:
-            chosen = self._copies_or(tokens)
-            drawn = [going and not each.copied for going, each in zip(self.going, chosen, strict=True)]
-            tokens, q = self._follow([[each] for each in chosen]), q * to_device(drawn, q.device).view(*self.shape, 1)
-        return TreeLevel(tokens, state, q[:, :, None])
-
-    def _copies_or(self, sampled: Tensor) -> list[Candidate]:
-        """A copy takes a sample's place if it is likelier to be accepted. That must not depend on what was sampled."""
-        runner = self.batch.runner
-        usual = runner.profile.acceptance
-        found = runner.candidates(warp(self.rows.logits, self.settings), self.paths, 1)
-        return [
-            best if best.copied and best.prob > usual else Candidate(max(best.prob, usual), token)
-            for (best, *_), token in zip(found, sampled.flatten().tolist(), strict=True)
-        ]
-
-    def _follow(self, chosen: list[list[Candidate]]) -> Tensor:
-        """Add its first token to each chain that goes on. The others' rows run along, and count for nothing."""
-        profile, depth = self.batch.runner.profile, self.settings.depth
-        for row, candidates in enumerate(chosen):
-            if self.going[row]:
-                path = self.paths[row].then(*candidates)
-                # A long match needs no pass of the drafter. Under ssd it does, for the states that the glue takes.
-                if path.cutoffs and self.settings.mode != "ssd" and path.in_long_match:
-                    self.paths[row], self.going[row] = path.finished_by_copying(profile, depth), False
-                else:
-                    self.paths[row], self.going[row] = path, path.goes_on(profile, depth)
-        return to_device([each[0].token for each in chosen], self.vocabulary.device).view(*self.shape, 1)
-
-    def _sample(self) -> tuple[Tensor, Tensor]:
-        """The tokens, and the distributions that they were drawn from."""
-        assert self.keys is not None
-        q = warp(self.rows.logits, self.settings).softmax(-1)
-        if self.settings.cache_aware < 1 and self.settings.mode == "ssd":
-            # Holding back the tokens that will be guessed makes the bonus token fall among them more often.
-            guessed = min(-(-int(self.settings.budget) // (self.settings.depth + 1)), q.shape[-1])
-            chances, columns = q.topk(guessed)
-            q = q.scatter(-1, columns, chances * max(self.settings.cache_aware, 1e-9))
-            q /= q.sum(-1, keepdim=True)
-        gumbel_noise = noise.gumbel(noise.subkeys(self.keys, len(self.levels)), self.vocabulary)
-        return self.vocabulary[argmax(q.log() + gumbel_noise)][..., None], q
-
-    def _children(self, scores: Tensor | None, numbers: Tensor | None) -> TreeLevel:
-        width, logits = self.settings.width, self.batch.foresee(self.rows)
-        if self.paths:
-            self.children = [found[:width] for found in self.batch.runner.candidates(logits, self.paths, width)]
-            log_probs = to_device([[math.log(each.prob) for each in row] for row in self.children], logits.device)
-            tokens = to_device([[each.token for each in row] for row in self.children], logits.device)
-        else:
-            log_probs, columns = top(logits.log_softmax(-1, dtype=torch.float32), width)
-            tokens = self.vocabulary[columns]
-        log_probs, tokens = log_probs.reshape(*self.shape, -1), tokens.reshape(*self.shape, -1)
-        states = self.rows.state.unflatten(1, (self.shape[1], -1))
-        if scores is None or numbers is None:
-            return TreeLevel(tokens, states, None, log_probs, torch.zeros_like(tokens))
-        totals = log_probs + scores.repeat_interleave(width, dim=-1)
-        return TreeLevel(tokens, states, None, totals, numbers.repeat_interleave(width, dim=-1))
-
-    def drafts(self) -> "DraftTrees":
+    def finish(self) -> DraftTrees:
         settings = self.settings
-        tokens, parents, states, probabilities = self.prune()
+        tokens, parents, states, probabilities = self.finish_on_device()
         if not self.paths or settings.width > 1:
             return DraftTrees.fetch(tokens, parents, states, probabilities)
         trees = [path.tree(settings.leaf_cutoffs or (), settings.size) for path in self.paths]
         return DraftTrees(trees, states, probabilities, by_depth=True)
 
-    def prune(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
-        """The arguments of `DraftTrees.fetch`."""
+    def finish_on_device(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+        """Run the passes that are left, and keep the best nodes. Returns the arguments of `DraftTrees.fetch`."""
+        while not self.done:
+            self.step()
         fields = zip(*self.levels, strict=True)
         pool = TreeLevel._make(None if parts[0] is None else torch.cat(parts, dim=2) for parts in fields)
         if pool.scores is None or pool.parents is None:
@@ -182,45 +121,80 @@ class TreeBuilder:
         states = pool.states.take_along_dim(kept[..., None] // self.settings.width, dim=2)
         return pool.tokens.gather(-1, kept), parents, states, None
 
+    def _chain_level(self) -> TreeLevel:
+        state = self.rows.state[:, :, None]
+        if self.settings.samples_drafts:
+            tokens, q = self._sample()
+            if self.paths:
+                tokens, q = self._replace_by_copies(tokens, q)
+            return TreeLevel(tokens, state, q[:, :, None])
+        if not self.paths:
+            return TreeLevel(self.vocabulary[argmax(self.rows.noisy_logits())][..., None], state)
+        count = 1 + RUNNERS_UP if self.settings.leaf_cutoffs else 1
+        chosen = [candidates[:count] for candidates in self.rows.candidates(self.paths, count)]
+        return TreeLevel(self._extend_paths(chosen), state)
 
-@dataclass
-class DraftTrees:
-    """Finished drafts. They are fetched at once, so that a hit is only a look-up."""
+    def _sample(self) -> tuple[Tensor, Tensor]:
+        """The tokens, and the distributions that they were drawn from."""
+        assert self.keys is not None
+        settings = self.settings
+        q = warp(self.rows.logits, settings).softmax(-1)
+        if settings.cache_aware < 1 and settings.mode == "ssd":
+            # Holding back the tokens that will be guessed makes the bonus token fall among them more often.
+            guesses_per_node = math.ceil(int(settings.budget) / (settings.depth + 1))
+            probs, columns = q.topk(min(guesses_per_node, q.shape[-1]))
+            q = q.scatter(-1, columns, probs * max(settings.cache_aware, 1e-9))
+            q /= q.sum(-1, keepdim=True)
+        gumbel_noise = noise.gumbel(noise.subkeys(self.keys, len(self.levels)), self.vocabulary)
+        return self.vocabulary[argmax(q.log() + gumbel_noise)][..., None], q
 
-    trees: list[tuple[list[int], list[int]]]  # the tokens and parents from each root, request after request
-    states: Tensor  # [requests, roots, nodes, width]
-    probabilities: Tensor | None
-    by_depth: bool = False  # `states` has a chain's depths, not its nodes: a leaf takes its sibling's
+    def _replace_by_copies(self, sampled: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+        """A copy takes a sample's place if it is likelier to be accepted, and its row of `q` becomes zero.
 
-    @classmethod
-    def fetch(
-        cls, tokens: Tensor, parents: Tensor | None, states: Tensor, probabilities: Tensor | None
-    ) -> "DraftTrees":
-        rows = tokens.flatten(0, 1).tolist()
-        links = [list(range(len(row))) for row in rows] if parents is None else parents.flatten(0, 1).tolist()
-        return cls(list(zip(rows, links, strict=True)), states, probabilities)
+        That choice must not depend on what was sampled.
+        """
+        acceptance = self.scorer.profile.acceptance
+        matches = [path.matches for path in self.paths]
+        candidates = self.scorer.candidates(warp(self.rows.logits, self.settings), matches, 1)
+        chosen = [
+            best if best.copied and best.prob > acceptance else Candidate(max(best.prob, acceptance), token)
+            for (best, *_), token in zip(candidates, sampled.flatten().tolist(), strict=True)
+        ]
+        drawn = [growing and not choice.copied for growing, choice in zip(self.growing, chosen, strict=True)]
+        tokens = self._extend_paths([[choice] for choice in chosen])
+        return tokens, q * to_device(drawn, q.device).view(*self.shape, 1)
 
-    def get(self, request: int, root: int, depth: int) -> tuple[Draft, Tensor]:
-        """A draft, and the state that each of its nodes takes. Nodes past the drafter's last pass have none."""
-        tokens, parents = self.trees[request * self.states.shape[1] + root]
-        states, probabilities = self.states[request, root, : len(tokens)], None
-        has_leaves = self.by_depth and parents[-1] < len(parents) - 1
-        if has_leaves and max(parents) < len(states):
-            states = states[parents]
-        if self.probabilities is not None:
-            sampled = self.probabilities[request, root, : len(tokens)]
-            probabilities = F.pad(sampled, (0, 0, 0, len(tokens) - len(sampled)))
-        return Draft(tokens, parents, probabilities, depth), states
+    def _extend_paths(self, chosen: list[list[Candidate]]) -> Tensor:
+        """Add its first candidate to each chain that is growing. The rows of the others run along as padding."""
+        profile, depth = self.scorer.profile, self.settings.depth
+        for row, candidates in enumerate(chosen):
+            if not self.growing[row]:
+                continue
+            path = self.paths[row].then(*candidates)
+            # A long match needs no pass of the drafter. Under ssd it does, for the states that the glue takes.
+            if path.cutoffs and self.settings.mode != "ssd" and path.in_long_match:
+                self.paths[row] = path.finished_by_copying(profile, depth)
+                self.growing[row] = False
+            else:
+                self.paths[row] = path
+                self.growing[row] = path.goes_on(profile, depth)
+        tokens = [candidates[0].token for candidates in chosen]
+        return to_device(tokens, self.vocabulary.device).view(*self.shape, 1)
 
-
-def build_trees(batch: DraftBatch, roots: DraftRows, paths: list[DraftPath]) -> DraftTrees:
-    """All depths in one go, for when the verifier is waiting."""
-    settings = batch.settings
-    if not settings.drafter_alone:  # the host has a part in each depth, so they cannot be one CUDA graph
-        return TreeBuilder(batch, roots, paths).finish().drafts()
-
-    def work(view: KVView, seeds: Tensor, *rows: Tensor) -> tuple:
-        return TreeBuilder(replace(batch, view=view, seeds=seeds), DraftRows(*rows), paths).finish().prune()
-
-    tail = roots.tree_mask.shape[-1] + roots.state.shape[1] * (settings.depth - 1) * settings.width
-    return DraftTrees.fetch(*batch.view.repeatable(repr(settings), tail, work, batch.seeds, *roots))
+    def _tree_level(self, parent_scores: Tensor | None, parent_numbers: Tensor | None) -> TreeLevel:
+        """The children of the latest rows. The roots have neither scores nor numbers."""
+        width, device = self.settings.width, self.vocabulary.device
+        if self.paths:
+            self.children = [candidates[:width] for candidates in self.rows.candidates(self.paths, width)]
+            log_probs = to_device([[math.log(child.prob) for child in row] for row in self.children], device)
+            tokens = to_device([[child.token for child in row] for row in self.children], device)
+        else:
+            log_probs, columns = top(self.rows.noisy_logits().log_softmax(-1, dtype=torch.float32), width)
+            tokens = self.vocabulary[columns]
+        log_probs = log_probs.reshape(*self.shape, -1)
+        tokens = tokens.reshape(*self.shape, -1)
+        states = self.rows.state.unflatten(1, (self.shape[1], -1))
+        if parent_scores is None or parent_numbers is None:
+            return TreeLevel(tokens, states, None, log_probs, torch.zeros_like(tokens))
+        scores = log_probs + parent_scores.repeat_interleave(width, dim=-1)
+        return TreeLevel(tokens, states, None, scores, parent_numbers.repeat_interleave(width, dim=-1))

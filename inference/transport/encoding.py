@@ -12,19 +12,20 @@ ALIGNMENT = 64
 TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "int64": torch.int64}
 
 
-def encode(message: Any, room: Callable[[int], Any]) -> tuple[int, int]:
-    """Write into the buffer that `room(size)` gives. Returns where the JSON starts and ends."""
+def encode(message: Any, allocate: Callable[[int], Any]) -> tuple[int, int]:
+    """Write into the buffer that `allocate(size)` gives. Returns where the JSON starts and ends."""
     tensors: dict[int, Tensor] = {}
     used = 0
 
     def refer(tensor: Tensor) -> dict[str, Any]:
         nonlocal used
-        start, used = used, used + -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+        start = used
+        used += math.ceil(tensor.nbytes / ALIGNMENT) * ALIGNMENT
         tensors[start] = tensor
         return {"tensor": [start, str(tensor.dtype).removeprefix("torch."), tensor.shape]}
 
     text = json.dumps(message, default=refer).encode()
-    buffer = room(used + len(text))
+    buffer = allocate(used + len(text))
     for start, tensor in tensors.items():
         _view(buffer, start, tensor.dtype, list(tensor.shape)).copy_(tensor)
     buffer[used : used + len(text)] = text

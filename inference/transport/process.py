@@ -1,5 +1,6 @@
 """The verifier's handle on a speculator that runs in a process of its own."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -11,12 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
-from foredraft.inference.loop import SpeculatorLost
-from foredraft.inference.messages import Draft, Span, Verdict
+from foredraft.inference.messages import NO_DRAFT, Draft, Span, Verdict
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.interface import DrafterSpec, ProfileSource
 from foredraft.inference.transport.shared_memory import Channel, endpoints
-from foredraft.models.drafter import Profile
+from foredraft.models.drafter import named_drafters
 from foredraft.models.errors import ForedraftError
+
+log = logging.getLogger(__name__)
 
 INTERRUPTED = "was interrupted"
 START_TIMEOUT = 1800.0  # loading, and perhaps compiling
@@ -24,10 +27,56 @@ SECONDS_A_PROMPT_TOKEN = 0.005  # added to the timeout, because a long prompt is
 
 
 class ProcessSpeculator:
-    """The process starts loading at once, while the caller loads the target. `connect` waits for it."""
+    """The worker starts loading at once, while the caller loads the target. `prepare` waits for it."""
 
     def __init__(self, **setup: Any) -> None:
         """`setup` holds the arguments of `worker.serve`."""
+        self.setup = setup
+        self.worker = Worker(setup)
+        self.spec: DrafterSpec | None = None
+        self.profile: dict[str, Any] | None = None
+        self.timeout = START_TIMEOUT
+        self.spans: list[Span] = []
+        self.lost = 0
+
+    def prepare(self, settings: DecodeSettings, profile: ProfileSource | None = None) -> DrafterSpec:
+        if self.worker.failure == INTERRUPTED:
+            self.worker.stop()
+            self.worker, self.spec = Worker(self.setup), None
+        if profile:
+            self.profile = asdict(profile())
+        if self.spec is None:
+            reply: tuple[list[int], Tensor] | None = self.worker.exchange(None, START_TIMEOUT)
+            self.spec = (tuple(reply[0]), reply[1]) if reply else ((), None)
+        return self.spec
+
+    def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None) -> None:
+        self.timeout = settings.timeout
+        self.worker.exchange(["begin", asdict(settings), self.profile, rows, slots, fast_from], self.timeout)
+
+    def propose(self, verdicts: list[Verdict]) -> list[Draft]:
+        tokens = sum(len(verdict.tokens) for verdict in verdicts)
+        reply = self.worker.exchange(["propose", verdicts], self.timeout + SECONDS_A_PROMPT_TOKEN * tokens)
+        if reply is None:
+            if not self.lost:
+                log.warning("The drafter's process %s. Going on without it, at the speed of ar.", self.worker.failure)
+            self.lost += len(verdicts)
+            return [NO_DRAFT] * len(verdicts)
+        drafts, spans = reply
+        self.spans += [Span(*span) for span in spans]
+        return [Draft(*draft) for draft in drafts]
+
+    def end(self) -> None:
+        self.worker.exchange(["end"], self.timeout)
+
+    def close(self) -> None:
+        self.worker.stop()
+
+
+class Worker:
+    """A process that runs `worker.py`, and the channel to it."""
+
+    def __init__(self, setup: dict[str, Any]) -> None:
         near, far = endpoints()
         # Not multiprocessing, which would import the user's script again. In a session of its own Ctrl-C reaches
         # only us, and however we end, the closed socket ends the worker.
@@ -41,49 +90,26 @@ class ProcessSpeculator:
         for descriptor in far:
             os.close(descriptor)
         self.channel = Channel(near)
-        self.close = weakref.finalize(self, _stop, self.process, self.channel)
-        self.spans: list[Span] = []
-        self.vocabulary: Tensor | None = None
-        self.profile: Profile | None = None
-        self.lost: str | None = None
-        self.timeout = START_TIMEOUT
-        self.channel.send(setup)
+        self.stop = weakref.finalize(self, _stop, self.process, self.channel)
+        self.failure: str | None = None  # completes "The drafter's process ..."
+        self.channel.send([[str(folder) for folder in sys.path], named_drafters(), setup])
 
-    def connect(self, profile: Profile | None) -> None:
-        self.profile = profile
-        self.vocabulary = self._exchange(None, START_TIMEOUT)
-
-    def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None) -> None:
-        self.timeout = settings.timeout
-        profile = self.profile and asdict(self.profile)
-        self._exchange(["begin", asdict(settings), profile, rows, slots, fast_from], self.timeout)
-
-    def propose(self, verdicts: list[Verdict]) -> list[Draft]:
-        tokens = sum(len(verdict.tokens) for verdict in verdicts)
-        reply = self._exchange(["propose", verdicts], self.timeout + SECONDS_A_PROMPT_TOKEN * tokens)
-        if self.lost:
-            raise SpeculatorLost(self.lost)
-        self.spans += [Span(*span) for span in reply[1]]
-        return [Draft(*draft) for draft in reply[0]]
-
-    def end(self) -> None:
-        self._exchange(["end"], self.timeout)
-
-    def _exchange(self, message: Any, timeout: float) -> Any:
-        """A loss is only noted here. The next `propose` reports it, where the loop knows how to go on."""
-        if self.lost or not self.close.alive:
-            self.lost = self.lost or "was closed"
+    def exchange(self, message: Any, timeout: float) -> Any:
+        """Send the message, unless it is None, and return the reply. After a failure that is always None."""
+        if not self.stop.alive:
+            self.failure = self.failure or "was closed"
+        if self.failure:
             return None
-        self.lost = INTERRUPTED  # stays if Ctrl-C leaves a reply unread, which would put us out of step
+        self.failure = INTERRUPTED  # stays if Ctrl-C leaves a reply unread, which would put us out of step
         try:
             if message is not None:
                 self.channel.send(message)
             reply = self.channel.receive(timeout, spin=0.01)
         except OSError as error:
-            self.lost = f"gave no answer in {timeout:g} s" if isinstance(error, TimeoutError) else "died"
-            self.close()
+            self.failure = f"gave no answer in {timeout:g} s" if isinstance(error, TimeoutError) else "died"
+            self.stop()
             return None
-        self.lost = None
+        self.failure = None
         if isinstance(reply, dict):
             raise ForedraftError(reply["refused"])
         return reply

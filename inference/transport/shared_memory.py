@@ -20,8 +20,8 @@ NOTICE = struct.Struct("QQ")  # where in the shared memory the JSON starts and e
 def endpoints() -> tuple[list[int], list[int]]:
     """The file descriptors for each side's `Channel`."""
     near, far = (end.detach() for end in socket.socketpair())
-    there, back = _anonymous_file(), _anonymous_file()
-    return [near, there, back], [far, os.dup(back), os.dup(there)]
+    to_far, to_near = _anonymous_file(), _anonymous_file()
+    return [near, to_far, to_near], [far, os.dup(to_near), os.dup(to_far)]
 
 
 def _anonymous_file() -> int:

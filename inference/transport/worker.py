@@ -15,7 +15,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.transport.shared_memory import Channel
 from foredraft.models.common.hardware import make_current, running_on
-from foredraft.models.drafter import Profile
+from foredraft.models.drafter import Profile, register_drafters
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import open_checkpoint
 
@@ -25,10 +25,9 @@ def serve(
     channel: Channel, checkpoint: str, target: str, dtype: str, device: str, cores: list[int] | None, compile: bool
 ) -> None:
     make_current(torch.device(device))
-    speculator = LocalSpeculator(
-        load_drafter(open_checkpoint(checkpoint, target), dtype, torch.device(device), compile)
-    )
-    channel.send(speculator.vocabulary)
+    drafter = load_drafter(open_checkpoint(checkpoint, target), dtype, torch.device(device), compile)
+    speculator = LocalSpeculator(drafter)
+    channel.send([drafter.taps, drafter.vocabulary])
     with running_on(cores):
         decoding = False
         while True:
@@ -42,14 +41,18 @@ def serve(
 
 def _answer(channel: Channel, speculator: LocalSpeculator, kind: str, body: list) -> None:
     if kind == "propose":
-        channel.send([speculator.propose([Verdict(*verdict) for verdict in body[0]]), speculator.spans])
+        drafts = speculator.propose([Verdict(*verdict) for verdict in body[0]])
+        channel.send([drafts, speculator.spans])
         speculator.spans.clear()
-        speculator.speculate(answered=channel.ready)
+        # The verifier expects no message now. The next `propose` guesses again, and its reply can carry the error.
+        with suppress(ForedraftError):
+            speculator.speculate(answered=channel.ready)
         return
     if kind == "begin":
-        settings, profile, *room = body
-        speculator.drafter.profile = profile and Profile.read(profile)
-        speculator.begin(DecodeSettings(**settings), *room)
+        settings, profile, rows, slots, fast_from = body
+        if profile:
+            speculator.drafter.profile = Profile.read(profile)
+        speculator.begin(DecodeSettings(**settings), rows, slots, fast_from)
     else:
         speculator.end()
     speculator.spans.clear()
@@ -68,8 +71,12 @@ def main() -> None:
     channel = Channel([int(argument) for argument in sys.argv[1:]])
     threading.Thread(target=_end_with_verifier, args=[channel], daemon=True).start()
     with suppress(ConnectionError):
+        path, drafters, setup = channel.receive()
+        # The user's own drafter or fan-out rule must be found here as it is in the verifier's process.
+        sys.path += [folder for folder in path if folder not in sys.path]
+        register_drafters(drafters)
         try:
-            serve(channel, **channel.receive())
+            serve(channel, **setup)
         except ForedraftError as error:
             channel.send({"refused": str(error)})
 
