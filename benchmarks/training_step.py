@@ -98,9 +98,8 @@ def make_step(folder: Path, case: Case) -> tuple[nn.Module, Callable[[], object]
     drafter.embedding.to(DTYPE)
     drafter.head.requires_grad_(False)  # the default, on both sides
     settings = ObjectiveSettings(name=case.objective, stride=2)
-    stride = settings.stride if case.objective == "ssd" else 1
     objective, head = make_objective(settings, case.k), source.head()[vocabulary].to(DTYPE)
-    unroll = Unroll(drafter, objective, head, stride, vocabulary[: case.scored]).to(DEVICE)
+    unroll = Unroll(drafter, objective, head, settings.chain_stride, vocabulary[: case.scored]).to(DEVICE)
     add = HeadLoss.add
 
     @mock.patch.object(HeadLoss, "add", lambda *inputs: torch.rand(len(add(*inputs)), device=DEVICE) < ACCEPTANCE)

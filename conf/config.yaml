@@ -3,6 +3,8 @@ defaults:
   - schema
   - drafter: eagle3
   - objective: ssd
+  - loss: cross_entropy
+  - fanout: null
   - preset: null
   - arm: null
   - override hydra/job_logging: none

@@ -1,5 +1,13 @@
 """The one exception that users are meant to see."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from huggingface_hub.errors import StrictDataclassError
+
+# What code raises when it reads a file with missing or mistyped entries.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, StrictDataclassError, TypeError, ValueError)
+
 
 class ForedraftError(Exception):
     """A fault in the user's input or set-up. The message is one line that names the cause."""
@@ -23,3 +31,13 @@ def require_at_least(least: float, section: str, **values: float | None) -> None
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit into one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def unusable_config(label: str, problem: str = "has a config.json that cannot be used") -> Iterator[None]:
+    """Around code that reads the file of `label`: what its malformed content causes becomes one line."""
+    try:
+        yield
+    except MALFORMED as error:
+        cause = " ".join(str(error).split())[:200]
+        raise ForedraftError(f"{label} {problem} ({type(error).__name__}: {cause})") from error

@@ -17,7 +17,7 @@ class TargetSettings:
 
 @dataclass
 class DrafterSettings:
-    kind: str = "eagle3"  # a module of foredraft.models.drafters
+    kind: str = "eagle3"  # a module of foredraft.models.drafters, or the name of a user's class in lower case
     layers: int = 1
     vocabulary: int | None = 8192  # null keeps all of the target's tokens
     taps: list[int] | None = None  # tap i is what enters the target's layer i
@@ -25,6 +25,7 @@ class DrafterSettings:
     norm_output: bool = True
     native: bool = False  # MTP's layer is of the target's own kind, experts included, not a Llama layer
     blank_first: bool = True  # MTP reads no token at position 0, as in vLLM and SGLang
+    _target_: str | None = None  # the dotted name of a user's class, which then decides the kind
 
     def __post_init__(self) -> None:
         require_at_least(1, "drafter", layers=self.layers)

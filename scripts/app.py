@@ -6,11 +6,11 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
@@ -21,11 +21,11 @@ from transformers.utils import logging as transformers_logging
 
 from foredraft import commands, slurm
 from foredraft.cli import fail
-from foredraft.conf.schema import Config
+from foredraft.conf.composition import store_schema, to_config
 from foredraft.help import did_you_mean, documented_keys
 from foredraft.models.common.hardware import first_rank
+from foredraft.models.common.plugins import TARGET
 from foredraft.models.common.ranks import disband
-from foredraft.models.drafter import drafter_kinds, drafter_settings
 from foredraft.models.errors import ForedraftError, first_line
 from foredraft.overrides import as_typed, is_sweep, keys_first
 from foredraft.train.features import sweep
@@ -34,8 +34,9 @@ from foredraft.train.features import sweep
 def run_command(command: str, arguments: list[str]) -> None:
     sweeps = is_sweep(arguments)
     sys.argv = [f"foredraft {command}", *(as_typed(argument, sweeps) for argument in keys_first(arguments))]
+    out_varies = any(each.startswith("out=") and "," in each for each in arguments)
     with _one_line_errors(), slurm.submitting():
-        app = _app(command, out_varies=any(each.startswith("out=") and "," in each for each in arguments))
+        app = _app(command, out_varies)
         with sweep() if sweeps else nullcontext():
             app()
         disband()
@@ -54,11 +55,8 @@ def _one_line_errors() -> Iterator[None]:
 
 
 def _app(command: str, out_varies: bool) -> Callable[[], Any]:
-
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
-    ConfigStore.instance().store("schema", Config)
-    for kind in drafter_kinds():
-        ConfigStore.instance().store(f"{kind}_settings", drafter_settings(kind))
+    store_schema()
 
     @hydra.main(config_path="pkg://foredraft.conf", config_name="config", version_base="1.3")
     def app(composed: DictConfig) -> None:
@@ -68,9 +66,7 @@ def _app(command: str, out_varies: bool) -> Callable[[], Any]:
     def run(composed: DictConfig) -> None:
         slurm.become_rank()
         _log_to_stderr()
-        # Merged once more, so that the schema also checks a user's own config file, and keys added with `+`.
-        schema = Config(drafter=drafter_settings(OmegaConf.select(composed, "drafter.kind", default="eagle3")))
-        config: Any = OmegaConf.to_object(OmegaConf.merge(schema, OmegaConf.to_container(composed) or {}))
+        config = to_config(composed)
         job = HydraConfig.get()
         if job.mode == RunMode.MULTIRUN and not out_varies and not OmegaConf.is_interpolation(composed, "out"):
             config.out = str(Path(config.out) / str(job.job.num))
@@ -89,17 +85,26 @@ def _config_error(error: BaseException) -> str:
         if not isinstance(cause, AttributeError | KeyError):
             return f"{cause.full_key}: {first_line(cause)}"
         override = re.match(r"Could not override '([\w.]+)'", str(error))  # OmegaConf stops at the first wrong part
-        typed_key = override[1] if override else cause.full_key
-        known = (name for key in documented_keys() for name in key.names if name != typed_key)
-        return f"unknown key {typed_key}{did_you_mean(typed_key, known)}"
+        if override is None:
+            return _unknown_key(cause.full_key, cause.parent_node)
+        return _unknown_key(override[1], cause.parent_node, ": add it to the YAML file, or put a + before it")
     if isinstance(error, OverrideParseException):
         return f"cannot read the override {error.override}: {first_line(error)}"
     options = getattr(error, "options", None)
     return first_line(error) + (f"; choose one of {', '.join(options)}" if options else "")
 
 
-def _log_to_stderr() -> None:
+def _unknown_key(key: str, section: Any, advice: str = "") -> str:
+    """`section` is the node that lacks the key. With a `_target_`, its keys are the user's, and `advice` applies."""
+    if isinstance(section, DictConfig) and section.get(TARGET):
+        group, _, name = key.partition(".")
+        close = get_close_matches(name, [str(each) for each in section], n=1)
+        return f"unknown key {key}" + (f": did you mean {group}.{close[0]}?" if close else advice)
+    known = (name for row in documented_keys() for name in row.names if name != key)
+    return f"unknown key {key}{did_you_mean(key, known)}"
 
+
+def _log_to_stderr() -> None:
     class AboveProgress(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             tqdm.write(self.format(record), file=sys.stderr)

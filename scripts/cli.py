@@ -16,9 +16,8 @@ def main() -> None:
     elif "--version" in (command, *arguments):
         print(f"foredraft {version('foredraft')}")
     elif command not in COMMANDS:
-        fail(
-            f"unknown command {command}" + (did_you_mean(command, COMMANDS) or f": choose one of {', '.join(COMMANDS)}")
-        )
+        advice = did_you_mean(command, COMMANDS) or f": choose one of {', '.join(COMMANDS)}"
+        fail(f"unknown command {command}{advice}")
     elif HELP_FLAGS.intersection(arguments):
         print(command_help(command))
     else:

@@ -32,8 +32,8 @@ COMMANDS = {
     "run": Command(
         "data, train, evaluate and export in one go. With no overrides, the quick start",
         "target.name=HuggingFaceTB/SmolLM2-360M-Instruct data.path=prompts.jsonl out=runs/mine",
-        "out seed preset init format dry_run target.name target.device drafter objective data.path data.limit "
-        "data.max_new_tokens train.epochs eval.path",
+        "out seed preset init format dry_run target.name target.device drafter objective loss data.path "
+        "data.limit data.max_new_tokens train.epochs eval.path",
     ),
     "data": Command(
         "prompts in, the target's own answers out",
@@ -43,23 +43,25 @@ COMMANDS = {
     "train": Command(
         "train a drafter into OUT/drafter, or go on with a stopped run",
         "data.path=prompts.jsonl drafter.layers=2 train.epochs=5 out=runs/mine",
-        "out seed preset arm init format dry_run target.* drafter* objective* data.path data.limit data.folder train.*",
+        "out seed preset arm init format dry_run target.* drafter* objective* loss data.path data.limit data.folder "
+        "train.*",
     ),
     "evaluate": Command(
         "measure a checkpoint: a table, results.json and report.html",
         "checkpoint=runs/quickstart/drafter eval.path=questions.jsonl out=runs/measured",
-        "out seed checkpoint target.* decode.* eval.* !decode.mode",
+        "out seed checkpoint drafter_classes target.* decode.* fanout eval.* !decode.mode",
     ),
     "compare": Command(
         "replay several drafters on the same answers: a table and comparison.html",
         "'compare.runs=[runs/quickstart,runs/medusa]' out=runs/compared",
-        "out seed target.* compare.* eval.path eval.split eval.limit decode.max_new_tokens decode.dtype decode.k "
-        "decode.copy decode.width decode.nodes decode.temperature decode.top_k decode.budget decode.fanout decode.glue",
+        "out seed drafter_classes target.* compare.* eval.path eval.split eval.limit decode.max_new_tokens "
+        "decode.dtype decode.k decode.copy decode.width decode.nodes decode.temperature decode.top_k decode.budget "
+        "decode.fanout fanout decode.glue",
     ),
     "generate": Command(
         "stream one answer to a prompt",
         'checkpoint=runs/quickstart/drafter prompt="Why is the sky blue?"',
-        "seed checkpoint prompt target.* decode.* !decode.batch_size",
+        "seed checkpoint drafter_classes prompt target.* decode.* fanout !decode.batch_size",
     ),
     "export": Command(
         "write a checkpoint for another runtime",
@@ -69,7 +71,8 @@ COMMANDS = {
     "serve": Command(
         "draft for many verifiers, which name its address in decode.service",
         "checkpoint=runs/quickstart/drafter serve.address=127.0.0.1:7710",
-        "checkpoint target.name target.device target.compile decode.dtype decode.speculator_device serve.*",
+        "checkpoint drafter_classes target.name target.device target.compile decode.dtype decode.speculator_device "
+        "fanout serve.*",
     ),
     "plan": Command(
         "projected speed, and the best K, budget and fallback, for other hardware",
@@ -95,7 +98,8 @@ def command_help(name: str) -> str:
     lines = [f"foredraft {name}: {command.summary}", "", f"  foredraft {name} {command.example}", ""]
     for key in documented_keys():
         if any(_takes(command, each) for each in key.names):
-            lines.append(", ".join(key.names) + (f"  (default: {key.default})" if key.default else ""))
+            default = f"  (default: {key.default})" if key.default else ""
+            lines.append(", ".join(key.names) + default)
             lines += textwrap.wrap(key.meaning, width, initial_indent="    ", subsequent_indent="    ")
     return "\n".join([*lines, "", textwrap.fill(FLAGS, width)])
 

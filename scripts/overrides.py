@@ -12,6 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from foredraft.conf.composition import escape_interpolations
 from foredraft.conf.schema import Config
 
 FOLDER_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp"}
@@ -31,7 +32,10 @@ def keys_first(arguments: list[str]) -> list[str]:
     keys, flags = list[str](), list[str]()
     for before, argument in pairwise(["", *arguments]):
         is_key = re.match(r"~\w|[^-].*=", argument) and before not in FOLDER_FLAGS
-        (keys if is_key else flags).append(argument)
+        if is_key:
+            keys.append(argument)
+        else:
+            flags.append(argument)
     return keys + flags
 
 
@@ -39,14 +43,14 @@ def as_typed(argument: str, sweeps: bool) -> str:
     """Quote whatever Hydra would change in a prompt, a path or a name. `null` and interpolations keep their meaning."""
     key, equals, value = argument.partition("=")
     name = key.lstrip("+")
-    kind = _types().get(name)
+    annotation = _annotations().get(name)
     if name == "prompt":
         return f"{key}={_quoted(_unquoted(value))}" if equals else argument
     if name == "data.mix":
         return key + equals + MIX_ITEM.sub(_item_as_typed, value)
-    if kind == list[str]:
+    if annotation == list[str]:
         return key + equals + LIST_ITEM.sub(_item_as_typed, value)
-    if kind not in (str, str | None) or not equals:
+    if annotation not in (str, str | None) or not equals:
         return argument
     if value.startswith("~/"):
         value = str(Path.home() / value[2:])
@@ -79,20 +83,17 @@ def _unquoted(text: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """With each `${` escaped, and so the backslashes before it."""
-    *before, last = text.split("${")
-    escaped = "".join(part + "\\" * (len(part) - len(part.rstrip("\\"))) + "\\${" for part in before) + last
-    return QuotedString(escaped, Quote.single).with_quotes()
+    return QuotedString(escape_interpolations(text), Quote.single).with_quotes()
 
 
 @cache
-def _types() -> dict[str, Any]:
+def _annotations() -> dict[str, Any]:
     return dict(_typed_keys(Config, ""))
 
 
 def _typed_keys(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, kind in get_type_hints(section).items():
-        if is_dataclass(kind):
-            yield from _typed_keys(kind, f"{prefix}{name}.")
+    for name, annotation in get_type_hints(section).items():
+        if is_dataclass(annotation):
+            yield from _typed_keys(annotation, f"{prefix}{name}.")
         else:
-            yield prefix + name, kind
+            yield prefix + name, annotation

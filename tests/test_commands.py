@@ -178,8 +178,9 @@ def test_help_knows_every_key_and_its_examples_are_valid(foredraft, monkeypatch)
     documented = {name for key in documented_keys() for name in key.names}
     keys = {*flatten(asdict(Config())), "target.template", "plan.figures"}
     keys |= {f"drafter.{key}" for kind in drafter_kinds() for key in asdict(drafter_settings(kind))}
-    assert keys - documented == {"drafter.kind", "objective.name"}
-    assert documented - keys == {"drafter", "objective", "preset", "arm"}
+    set_by_groups = {"drafter.kind", "drafter._target_", "objective.name", "objective.function", "objective.loss"}
+    assert keys - documented - {"decode.fanout_rule"} == set_by_groups
+    assert documented - keys == {"drafter", "objective", "loss", "fanout", "preset", "arm"}
     for name, command in COMMANDS.items():
         assert all(fnmatch.filter(documented, pattern.lstrip("!")) for pattern in command.keys.split())
         monkeypatch.setattr(commands, name, lambda config: None)

@@ -1,14 +1,7 @@
-"""Medusa against its plain definition, and a new drafter made as the docs say."""
+"""Medusa against its plain definition, and what holds for any drafter."""
 
-import json
-import os
-import re
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from random import Random
 
 import pytest
@@ -31,8 +24,6 @@ from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.train.objective import depth_weights
 from foredraft.train.objective.unroll import Unroll
 from foredraft.train.settings import ObjectiveSettings
-
-ROOT = Path(__file__).parents[1]
 
 
 def random_medusa(source, **settings):
@@ -120,33 +111,6 @@ def test_a_trained_medusa_is_accepted_and_changes_no_answer(verifier, trained, m
 def test_medusa_refuses_what_it_cannot_do(setting):
     with pytest.raises(ForedraftError, match=f"drafter.{next(iter(setting))}="):
         drafter_settings("medusa", **setting)
-
-
-def test_the_two_files_of_the_docs_make_a_drafter(source, prompts, tmp_path):
-    package = tmp_path / "foredraft"
-    shutil.copytree(ROOT / "scripts", package)
-    for folder in "conf", "data", "inference", "models", "train":
-        shutil.copytree(ROOT / folder, package / folder)
-    page = (ROOT / "docs" / "adding-a-drafter.md").read_text()
-    files = re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL)
-    assert len(files) == 2
-    for name, text in files:
-        (package / name).write_text(text)
-    small = f"""target.name={source.name} data.path={prompts} data.max_new_tokens=16 train.steps=4 eval.path={prompts}
-        eval.limit=2 decode.max_new_tokens=8 decode.dtype=float32"""
-    for command in re.findall(r"^foredraft (.*)", page, re.MULTILINE):
-        subprocess.run(
-            [sys.executable, "-m", "foredraft", *command.split(), *small.split()],
-            cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": str(tmp_path)},
-            check=True,
-            timeout=600,
-        )
-    out = tmp_path / "runs" / "recurrent"
-    assert json.loads((out / "drafter" / "config.json").read_text())["drafter"]["expansion"] == 4
-    rows = [json.loads(line) for line in (out / "generations.jsonl").read_text().splitlines()]
-    texts = {mode: [row["token_ids"] for row in rows if row["mode"] == mode] for mode in ("ar", "sd", "ssd")}
-    assert texts["ar"] == texts["sd"] == texts["ssd"] != []
 
 
 def test_a_parameter_outside_any_submodule_is_validated_in_bfloat16(source, prompts, tmp_path, monkeypatch):

@@ -17,11 +17,11 @@ from foredraft.data.packing import pack
 from foredraft.inference.evaluation.metrics import tokens_per_round
 from foredraft.inference.messages import Request, Verdict
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator.runner import DraftRunner
+from foredraft.inference.speculator.recurrent import RecurrentRunner
 from foredraft.inference.speedups.fused_backward import fused_backward
 from foredraft.models.layers import Mlp, Norm
 from foredraft.train.feed import with_gaps
-from foredraft.train.objective import chain_attention, depth_weights, loss, prefix_attention
+from foredraft.train.objective import chain_attention, depth_weights, loss, loss_functions, prefix_attention
 from foredraft.train.objective.unroll import Unroll
 
 SAMPLES = [Sample([2, 5, 6], list(range(7, 21))), Sample([9], [8, 7, 12, 30]), Sample([4, 4, 4, 4, 3], [6, 1])]
@@ -71,19 +71,18 @@ def test_the_unroll_equals_step_by_step_decoding_at_every_depth(source, verifier
         for a, row in zip(anchors, logits, strict=True)
     }
 
-    decoded, runner, first_row = {}, DraftRunner(drafter), 0
+    decoded, runner, first_row = {}, RecurrentRunner(drafter), 0
     for prompt, answer in SAMPLES:
         text = prompt + answer
         taps = verifier.features(text)[1]
         for anchor in range(len(prompt) - 1, len(text) - 2):
             runner.cache.reserve(1, 64)
             with torch.inference_mode():
-                batch, row = runner.repair(
-                    [Verdict(0, 0, 0, text[: anchor + 2], taps[: anchor + 1])], [anchor + 2], [], DecodeSettings()
-                )
+                verdict = Verdict(0, 0, 0, text[: anchor + 2], taps[: anchor + 1])
+                row = runner.repair([verdict], [anchor + 2], DecodeSettings())
                 for depth, token in enumerate(text[anchor + 2 :][:11]):
                     decoded[first_row + anchor, depth] = row.logits[0, 0]
-                    row = batch.extend(row, None, torch.tensor([[token]], device=tiny.DEVICE))
+                    row = row.extend(None, torch.tensor([[token]], device=tiny.DEVICE))
         first_row += len(text) - 2
     assert max(depth for _, depth in decoded) == 10
     torch.testing.assert_close(unrolled, decoded, atol=1e-4, rtol=1e-4)
@@ -121,7 +120,7 @@ def test_flex_attention_equals_the_plain_path(tmp_path, monkeypatch):
     assert max((ours - plain).norm() / plain.norm() for ours, plain in zip(*results, strict=True)) < 0.03
 
 
-def test_lean_layers_equal_the_plain_ones():
+def test_fused_backward_equals_autograd():
     torch.manual_seed(0)
     model = tiny.randomize_gains(torch.nn.Sequential(Norm(8, 0.1), Mlp(8, 12), Norm(8, 1e-6)))
     x, direction = torch.randn(2, 1, 5, 8)
@@ -165,27 +164,55 @@ def test_gaps_fall_inside_prompts_and_change_no_mask(source, verifier):
     rows, run = packed(verifier, drafter, samples), unroll(drafter, partial(depth_weights.sync, steps=3, decay=1.0))
     gapped = with_gaps(rows, samples, 50, Random(0))
     jumps = (gapped.positions - rows.positions).split(rows.lengths)
-    assert 1 < sum(bool(own.any()) for own in jumps[::4]) == sum(bool(own.any()) for own in jumps) < 8
-    assert all(own[0] == 0 and (own[4:] == own[-1]).all() and own[-1] < 100 for own in jumps[::4])
+    assert 1 < sum(bool(jump.any()) for jump in jumps[::4]) == sum(bool(jump.any()) for jump in jumps) < 8
+    assert all(jump[0] == 0 and (jump[4:] == jump[-1]).all() and jump[-1] < 100 for jump in jumps[::4])
     assert run(gapped).loss != run(rows).loss
     drafter.stack.rope.signed = torch.zeros_like(drafter.stack.rope.signed)
     assert run(gapped).loss == run(rows).loss
 
 
-def test_the_fused_loss_equals_autograd(monkeypatch):
+def total_variation(logits, teacher_logits):
+    return (logits.softmax(-1) - teacher_logits.softmax(-1)).abs().sum(-1) / 2
+
+
+@pytest.mark.parametrize(
+    ("chunked", "function"),
+    [
+        (loss_functions.FusedCrossEntropy(), loss_functions.cross_entropy),
+        (loss_functions.AutogradLoss(total_variation), total_variation),
+    ],
+    ids=["ours, fused", "a user's"],
+)
+def test_a_chunked_loss_equals_its_plain_form(monkeypatch, chunked, function):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 150)
     torch.manual_seed(0)
     head, hidden = torch.randn(50, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
     teacher_head, teacher, weights = torch.randn(50, 8), torch.randn(11, 8), torch.rand(11)
-    fused = loss.HeadLoss(head, teacher_head, teacher)
+    fused = loss.HeadLoss(head, teacher_head, teacher, chunked)
     agrees = torch.cat(
         [fused.add(hidden[part], torch.arange(11)[part], weights[part]) for part in (slice(7), slice(7, 11))]
     )
-    p, logits = (teacher @ teacher_head.T).softmax(-1), hidden @ head.T
-    plain = (torch.nn.functional.cross_entropy(logits, p, reduction="none") * weights).sum()
+    logits, teacher_logits = hidden @ head.T, teacher @ teacher_head.T
+    plain = (function(logits, teacher_logits) * weights).sum()
     ours, theirs = ((value, torch.autograd.grad(2 * value, [head, hidden])) for value in (fused.total(), plain))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
-    assert torch.equal(agrees, logits.argmax(-1) == p.argmax(-1))
+    assert torch.equal(agrees, logits.argmax(-1) == teacher_logits.argmax(-1))
+
+
+def test_a_users_loss_sees_a_chunk_at_a_time_in_float32(source, verifier, monkeypatch):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, tiny.DEVICE.type, 4 * source.sizes.vocabulary)
+    drafter, objective, seen = tiny.make_drafter(source), partial(depth_weights.ssd, k=2), set()
+
+    def watched(logits, teacher_logits):
+        seen.add((len(logits) <= 4, logits.dtype, (logits @ teacher_logits.T).dtype))
+        return loss_functions.cross_entropy(logits, teacher_logits)
+
+    rows, head = packed(verifier, drafter, SAMPLES), source.head().bfloat16()
+    theirs = Unroll(drafter, objective, head, loss=loss_functions.AutogradLoss(watched)).to(tiny.DEVICE)(rows).loss
+    ours = Unroll(drafter, objective, head).to(tiny.DEVICE)(rows).loss
+    assert seen == {(True, torch.float32, torch.float32)}
+    for mine, other in zip(*([value, *gradients(drafter, value)] for value in (ours, theirs)), strict=True):
+        assert (mine - other).norm() < 0.02 * mine.norm()
 
 
 def depths_used(accepts, k):
@@ -196,13 +223,13 @@ def depths_used(accepts, k):
 
 
 def test_the_ssd_weights_are_how_often_each_depth_is_used():
-    k, chances = 3, torch.tensor([0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3])
+    k, probs = 3, torch.tensor([0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3])
     expected = torch.zeros(8)
     for accepts in product([False, True], repeat=7):
-        expected[depths_used(accepts, k)] += torch.where(torch.tensor(accepts), chances, 1 - chances).prod()
-    weights = torch.cat([depth_weights.ssd(chances[None, :depth], k) for depth in range(8)])
+        expected[depths_used(accepts, k)] += torch.where(torch.tensor(accepts), probs, 1 - probs).prod()
+    weights = torch.cat([depth_weights.ssd(probs[None, :depth], k) for depth in range(8)])
     torch.testing.assert_close(weights, expected)
-    assert weights[2 * k] > 0 == weights[2 * k + 1]
+    assert depth_weights.unroll_depths(partial(depth_weights.ssd, k=k)) == 2 * k + 1
 
 
 def test_dead_chains_cost_nothing(source, verifier):

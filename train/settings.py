@@ -2,10 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from foredraft.inference.settings import LONGEST_DRAFT
 from foredraft.models.common.hardware import DTYPE_CHOICES
+from foredraft.models.common.plugins import TARGET
 from foredraft.models.errors import require, require_at_least, require_choice
+
+OBJECTIVES = ("ssd", "sync", "reach")  # functions of objective/depth_weights.py
+DEFAULT_LOSS = {TARGET: "foredraft.train.objective.loss_functions.cross_entropy"}
 
 
 @dataclass
@@ -16,13 +21,28 @@ class ObjectiveSettings:
     steps: int = 7  # sync only
     decay: float = 0.8
     vocabulary: int | None = 4096  # the loss runs over this many frequent tokens and the batch's own; null: all
+    # A user's own, as {"_target_": "package.function", **arguments}. On the command line, `objective=` and `loss=`.
+    function: dict[str, Any] | None = None
+    loss: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        require_choice("objective.name", self.name, "ssd", "sync", "reach")
+        if self.function is None:
+            require_choice("objective.name", self.name, *OBJECTIVES)
+        elif self.name == ObjectiveSettings.name:
+            self.name = str(self.function.get(TARGET))  # what reports call it
+        else:
+            require(self.name not in OBJECTIVES, "objective.name", self.name, f"unset beside objective.{TARGET}")
+        if self.loss == DEFAULT_LOSS:
+            self.loss = None  # one spelling, or equal runs would get different stamps
         require_at_least(1, "objective", steps=self.steps, stride=self.stride)
         require_at_least(2, "objective", vocabulary=self.vocabulary)
         require(self.k is None or 1 <= self.k <= LONGEST_DRAFT, "objective.k", self.k, f"from 1 to {LONGEST_DRAFT}")
         require(0 < self.decay <= 1, "objective.decay", self.decay, "above 0 and at most 1")
+
+    @property
+    def chain_stride(self) -> int:
+        """`sync` is the published recipe, which keeps every chain."""
+        return 1 if self.name == "sync" else self.stride
 
 
 @dataclass
@@ -36,7 +56,7 @@ class TrainSettings:
     strategy: str = "ddp"  # how several ranks share the work
     optimizer: str = "muon"
     learning_rate: float | None = None  # null: `scratch_learning_rate`, or with init one that suits a trained drafter
-    scratch_learning_rate: float = 6e-3  # for random weights; presets set this one, so that it spares init
+    scratch_learning_rate: float = 6e-3  # for random weights; presets set this one, which leaves init's rate alone
     weight_decay: float = 0.05
     head: bool = False  # whether EAGLE-3's head learns too, or keeps the target's rows
     joint: bool = False  # mtp only: the target learns too, and is saved as a new one
@@ -45,7 +65,7 @@ class TrainSettings:
     clip: float = 0.5
     dtype: str = "auto"  # what is fast on the device, or what a stored run began with
     validation_prompts: int = 64
-    test_prompts: int = 32  # of the user's own, also held out, for `run` to evaluate on
+    test_prompts: int = 32  # held out of the user's data, for `run` to evaluate on
     validate_every: int | None = None  # null: three times a run, and at least every 2,000 steps
     save_every_minutes: float = 5.0
     memory_gb: float = 3.0  # host memory in which the target's states are kept for later epochs
@@ -55,8 +75,8 @@ class TrainSettings:
     def __post_init__(self) -> None:
         require_choice("train.optimizer", self.optimizer, "muon", "adamw")
         require_choice("train.strategy", self.strategy, "ddp", "fsdp", "zero1", "zero2")
-        whole = f"adamw under train.strategy={self.strategy}, which cuts matrices that Muon needs whole; or use fsdp"
-        require(not self.zero or self.optimizer == "adamw", "train.optimizer", self.optimizer, whole)
+        rule = f"adamw under train.strategy={self.strategy}, which cuts matrices that Muon needs whole; or use fsdp"
+        require(not self.zero or self.optimizer == "adamw", "train.optimizer", self.optimizer, rule)
         require_choice("train.dtype", self.dtype, *DTYPE_CHOICES)
         require_at_least(1, "train", steps=self.steps, epochs=self.epochs, batch_tokens=self.batch_tokens)
         require_at_least(1, "train", accumulation=self.accumulation, validate_every=self.validate_every)

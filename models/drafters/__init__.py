@@ -1,1 +1,1 @@
-"""One module for each kind of trainable drafter. It names its class `DRAFTER`."""
+"""One module for each built-in kind of trainable drafter. It names its class `DRAFTER`."""

@@ -47,14 +47,15 @@ class Eagle3Settings(DrafterSettings):
                 value = getattr(self, key)
                 require(value is None, f"drafter.{key}", value, "null without use_aux_hidden_state")
         if self.windows is not None:
-            each = len(self.windows) == self.layers and min(self.windows) >= 0
-            require(each, "drafter.windows", self.windows, "one number a layer, each 0 or more")
+            valid = len(self.windows) == self.layers and min(self.windows) >= 0
+            require(valid, "drafter.windows", self.windows, "one number a layer, each 0 or more")
         if self.rope is not None:
-            whole = isinstance(self.rope, dict) and "rope_theta" in self.rope and self.rope.get("rope_type") in ROPES
-            require(whole, "drafter.rope", self.rope, f"a rope_theta and a rope_type among {', '.join(ROPES)}")
+            valid = isinstance(self.rope, dict) and "rope_theta" in self.rope and self.rope.get("rope_type") in ROPES
+            require(valid, "drafter.rope", self.rope, f"a rope_theta and a rope_type among {', '.join(ROPES)}")
 
     def sizes_on(self, target: Source) -> Sizes:
-        sizes = replace(target.sizes, **{size: own for size in SIZES if (own := getattr(self, size)) is not None})
+        overrides = {size: getattr(self, size) for size in SIZES if getattr(self, size) is not None}
+        sizes = replace(target.sizes, **overrides)
         require(sizes.heads % sizes.kv_heads == 0, "drafter.heads", sizes.heads, f"a multiple of {sizes.kv_heads}")
         return sizes
 
@@ -68,7 +69,7 @@ class Eagle3(TrainableDrafter):
 
     def __init__(self, settings: DrafterSettings, source: Source, vocabulary: Tensor) -> None:
         super().__init__(settings, source, vocabulary)
-        settings, tap = self.settings, source.sizes.hidden
+        settings, tap_width = self.settings, source.sizes.hidden
         sizes = settings.sizes_on(source)
 
         def norm(present: bool, width: int) -> nn.Module:
@@ -76,23 +77,16 @@ class Eagle3(TrainableDrafter):
 
         if settings.own_embedding:
             self.borrowed = ()
-        if sizes.hidden != tap:  # nothing of the target's fits
+        if sizes.hidden != tap_width:  # the target's embedding and head do not fit
             self.embedding = nn.Embedding(sizes.vocabulary, sizes.hidden).requires_grad_(False)
             self.head = nn.Linear(sizes.hidden, len(vocabulary), bias=False)
-        tapped = settings.use_aux_hidden_state
-        self.joined_norm = norm(tapped and settings.norm_before_fc, len(self.taps) * tap)
-        self.tap_norms = nn.ModuleList(norm(tapped and settings.norm_taps, tap) for _ in self.taps)
-        self.fc = nn.Linear(len(self.taps) * tap, sizes.hidden, bias=settings.fc_bias) if tapped else nn.Identity()
+        tapped, joined_width = settings.use_aux_hidden_state, len(self.taps) * tap_width
+        self.joined_norm = norm(tapped and settings.norm_before_fc, joined_width)
+        self.tap_norms = nn.ModuleList(norm(tapped and settings.norm_taps, tap_width) for _ in self.taps)
+        self.fc = nn.Linear(joined_width, sizes.hidden, bias=settings.fc_bias) if tapped else nn.Identity()
         self.embedding_norm = Norm(sizes.hidden, sizes.eps)
         self.token_skip = nn.Linear(sizes.hidden, sizes.hidden, bias=False) if settings.token_residual else None
-        windows = settings.windows or [0] * settings.layers
-        blocks = [Block(sizes, 0 if layer else sizes.hidden, window or None) for layer, window in enumerate(windows)]
-        for block in blocks:
-            block.q_norm, block.k_norm = (norm(settings.qk_norm, sizes.head_dim) for _ in "qk")
-            biased: list[Any] = [block.qkv, block.out] if settings.attention_bias else []
-            biased += [block.mlp.gate_up, block.mlp.down] if settings.mlp_bias else []
-            for projection in biased:
-                projection.bias = nn.Parameter(torch.zeros(projection.out_features))
+        blocks = [_block(settings, sizes, layer) for layer in range(settings.layers)]
         # The first layer's norm stands either before the residual branches off, or after.
         self.state_norm = norm(settings.norm_before_residual, sizes.hidden)
         blocks[0].add_module("attention_norm", norm(not settings.norm_before_residual, sizes.hidden))
@@ -118,15 +112,29 @@ class Eagle3(TrainableDrafter):
 
     def read(self, taps: Tensor) -> Tensor:
         parts = self.joined_norm(taps).chunk(len(self.taps), dim=-1)
-        return self.fc(torch.cat([norm(part) for norm, part in zip(self.tap_norms, parts, strict=True)], -1))
+        normed = [norm(part) for norm, part in zip(self.tap_norms, parts, strict=True)]
+        return self.fc(torch.cat(normed, dim=-1))
 
     def forward(self, tokens: Tensor, state: Tensor, context: Context) -> Step:
-        embedded = self.embedding_norm(self.embedding(tokens).to(state.dtype))
+        token_embeds = self.embedding_norm(self.embedding(tokens).to(state.dtype))
         state = self.state_norm(state)
         if self.token_skip is not None:
-            state = state + self.token_skip(embedded)
-        *_, output, normed = self.stack.states(state, context, token_embeds=embedded)
+            state = state + self.token_skip(token_embeds)
+        *_, output, normed = self.stack.states(state, context, token_embeds=token_embeds)
         return Step(normed if self.settings.norm_output else output, normed)
+
+
+def _block(settings: Eagle3Settings, sizes: Sizes, layer: int) -> Block:
+    """The first layer's attention also reads the token's embedding."""
+    window = settings.windows[layer] if settings.windows else None
+    block = Block(sizes, sizes.hidden if layer == 0 else 0, window or None)
+    if settings.qk_norm:
+        block.q_norm, block.k_norm = Norm(sizes.head_dim, sizes.eps), Norm(sizes.head_dim, sizes.eps)
+    biased: list[Any] = [block.qkv, block.out] if settings.attention_bias else []
+    biased += [block.mlp.gate_up, block.mlp.down] if settings.mlp_bias else []
+    for projection in biased:
+        projection.bias = nn.Parameter(torch.zeros(projection.out_features))
+    return block
 
 
 DRAFTER = Eagle3

@@ -68,8 +68,8 @@ class Medusa(TrainableDrafter):
         """Only ssd forks, so under sd the heads compute just what vLLM's do."""
         if not self.settings.bonus:
             return state
-        embedded = self.stack.norm(self.embedding(tokens).to(state.dtype))
-        return state + self.bonus(torch.cat([embedded, state[..., : self.hidden]], dim=-1))
+        token_embeds = self.stack.norm(self.embedding(tokens).to(state.dtype))
+        return state + self.bonus(torch.cat([token_embeds, state[..., : self.hidden]], dim=-1))
 
     def forward(self, tokens: Tensor, state: Tensor, context: Context) -> Step:
         rest = torch.cat([state[..., self.hidden :], state[..., -self.hidden :]], dim=-1)

@@ -32,10 +32,10 @@ class Mtp(TrainableDrafter):
         return (layers,) if settings.taps else (layers + 1,)
 
     def forward(self, tokens: Tensor, state: Tensor, context: Context) -> Step:
-        embedded = self.embedding_norm(self.embedding(tokens).to(state.dtype))
+        token_embeds = self.embedding_norm(self.embedding(tokens).to(state.dtype))
         if self.settings.blank_first:
-            embedded = embedded * (context.positions > 0)[..., None]
-        joined = self.join(torch.cat([embedded, self.state_norm(state)], dim=-1))
+            token_embeds = token_embeds * (context.positions > 0)[..., None]
+        joined = self.join(torch.cat([token_embeds, self.state_norm(state)], dim=-1))
         *_, output, normed = self.stack.states(joined, context)
         return Step(normed if self.settings.norm_output else output, normed)
 

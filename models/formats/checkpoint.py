@@ -1,24 +1,22 @@
 """A drafter on disk. Ours is `config.json`, and `model.safetensors` with all that training changes."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from foredraft.models.common.files import atomic, write_json
 from foredraft.models.drafter import Drafter, Profile, TrainableDrafter, drafter_class, drafter_settings
-from foredraft.models.errors import ForedraftError
+from foredraft.models.errors import ForedraftError, unusable_config
 from foredraft.models.formats.layouts import LAYOUTS
-from foredraft.models.formats.layouts.layout import Found, Layout
+from foredraft.models.formats.layouts.layout import Layout, Manifest
 from foredraft.models.formats.lineage import describe_target, lineage, related, same_weights
 from foredraft.models.formats.weights import Weights
 from foredraft.models.language_model import LanguageModel, check_same_tokens
@@ -27,7 +25,7 @@ from foredraft.models.targets.fused import load_fused
 
 FORMAT_VERSION = 1
 # For keys that came after a checkpoint was written: the values that it was trained with, where defaults differ.
-UNSTATED = {"mtp": {"blank_first": False}}
+EARLIER_DEFAULTS = {"mtp": {"blank_first": False}}
 
 
 def save_drafter(drafter: TrainableDrafter, folder: Path, recipe: dict[str, Any], figures: dict[str, Any]) -> None:
@@ -49,10 +47,10 @@ class OwnLayout(Layout):
     def recognises(self, config: dict[str, Any]) -> bool:
         return "foredraft_format" in config
 
-    def read(self, weights: Weights, target: Source) -> Found:
-        stated = weights.config["drafter"]
-        settings = drafter_settings(**UNSTATED.get(stated["kind"], {}) | stated)
-        return Found(settings, weights["vocabulary"].clone(), "foredraft", set(weights))
+    def read(self, weights: Weights, target: Source) -> Manifest:
+        stored = weights.config["drafter"]
+        settings = drafter_settings(**EARLIER_DEFAULTS.get(stored["kind"], {}) | stored)
+        return Manifest(settings, weights["vocabulary"].clone(), "foredraft", set(weights))
 
     def tensors(self, drafter: TrainableDrafter, format: str) -> dict[str, Tensor]:
         return drafter.stored()
@@ -74,24 +72,26 @@ class Checkpoint:
             )
         if (version := self.config.get("foredraft_format", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ForedraftError(f"{self.label} has format version {version}: upgrade Foredraft to read it")
-        self.layout, own = layout, isinstance(layout, OwnLayout)
-        with self._understanding():
-            made = self.config if own else self.config.get("foredraft", {})  # our exports name their target
-            self.recipe: dict[str, Any] = made.get("recipe", {})
-            self.made_for: dict[str, Any] | None = made.get("target")
+        self.layout = layout
+        is_ours = isinstance(layout, OwnLayout)
+        with unusable_config(self.label):
+            origin = self.config if is_ours else self.config.get("foredraft", {})  # our exports name their target
+            self.recipe: dict[str, Any] = origin.get("recipe", {})
+            self.made_for: dict[str, Any] | None = origin.get("target")
             self.target = self._open_target(target)
-            self.found = layout.read(weights, self.target)
-            self.settings, self.kind = self.found.settings, drafter_class(self.found.settings.kind)
+            self.manifest = layout.read(weights, self.target)
+            self.settings = self.manifest.settings
+            self.kind = drafter_class(self.settings.kind)
             self._check_sizes()
             self.taps = self.kind.choose_taps(self.settings, self.target.layers)
-            notes = weights.notes() if own else {}
+            notes = weights.notes() if is_ours else {}
             self.profile = Profile.read(notes["profile"]) if notes.get("profile") else None
             self.figures: dict[str, Any] = notes.get("figures", {})
             self._blank()
 
     @cached_property
     def digest(self) -> str:
-        return self.weights.digest(self.found.names)
+        return self.weights.digest(self.manifest.names)
 
     @property
     def target_changed(self) -> bool:
@@ -107,30 +107,33 @@ class Checkpoint:
     def read(self, dtype: torch.dtype | None = torch.float32) -> TrainableDrafter:
         """The drafter on the CPU. With a `dtype` of None, matrices and vectors each keep the type that they have."""
         drafter = self._blank()
-        vectors, matrices = (dtype or self._stored_type(matrices) for matrices in (False, True))
+        vector_dtype = dtype or self._stored_dtype(matrices=False)
+        matrix_dtype = dtype or self._stored_dtype(matrices=True)
         for name, tensor in drafter.named_parameters():
             if name not in drafter.borrowed:  # zeros, if the layout has no place for it
-                tensor.data = torch.zeros(tensor.shape, dtype=matrices if tensor.ndim > 1 else vectors)
+                tensor.data = torch.zeros(tensor.shape, dtype=matrix_dtype if tensor.ndim > 1 else vector_dtype)
         with torch.no_grad():
-            self.layout.fill(drafter, self.found, self.weights)
+            self.layout.fill(drafter, self.manifest, self.weights)
         drafter.profile = self.profile
         return drafter
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Drafter:
         return self.read(dtype).to(device, dtype).requires_grad_(False).eval()
 
-    def _stored_type(self, matrices: bool) -> torch.dtype:
-        tensors = (self.weights[name] for name in self.found.names)
+    def _stored_dtype(self, matrices: bool) -> torch.dtype:
+        tensors = (self.weights[name] for name in self.manifest.names)
         types = {each.dtype for each in tensors if each.is_floating_point() and (each.ndim > 1) == matrices}
         return types.pop() if len(types) == 1 else torch.float32
 
     def _open_target(self, name: str | None) -> Source:
-        if (made_for := self.made_for) is None:
-            if name is None and (name := self.layout.named_target(self.weights)) is None:
+        made_for = self.made_for
+        if made_for is None:
+            name = name or self.layout.named_target(self.weights)
+            if name is None:
                 raise ForedraftError(f"{self.label} does not name its target: set target.name")
             return Source(name)
         if name is None:
-            target = self._own_target(made_for)
+            target = self._original_target(made_for)
         elif not related(target := Source(name), made_for):
             raise ForedraftError(
                 f"{self.label} was made for another target: {made_for['name']}. "
@@ -139,7 +142,7 @@ class Checkpoint:
         target.template = dict(made_for["template"])
         return target
 
-    def _own_target(self, made_for: dict[str, Any]) -> Source:
+    def _original_target(self, made_for: dict[str, Any]) -> Source:
         name = made_for["name"]
         if Path(name).is_absolute() and not Path(name).exists():
             raise ForedraftError(f"the target of {self.label} is no longer at {name}: set target.name to its new place")
@@ -152,9 +155,10 @@ class Checkpoint:
         return target
 
     def _check_sizes(self) -> None:
-        """Those that the drafter cannot even be built with."""
-        kept, taps, target = self.found.vocabulary, self.settings.taps, self.target
-        if not (kept.ndim == 1 and kept[0] >= 0 and kept[-1] < target.sizes.vocabulary and kept.diff().min() > 0):
+        """Refuse sizes that the drafter cannot even be built with."""
+        ids, taps, target = self.manifest.vocabulary, self.settings.taps, self.target
+        in_range = ids.ndim == 1 and ids[0] >= 0 and ids[-1] < target.sizes.vocabulary
+        if not (in_range and ids.diff().min() > 0):
             raise ForedraftError(f"{self.label} has a draft vocabulary that is not the target's ids in ascending order")
         if taps and taps[-1] > target.layers:
             raise ForedraftError(
@@ -167,18 +171,10 @@ class Checkpoint:
     def _blank(self) -> TrainableDrafter:
         """A drafter whose tensors are those of the files, in name and shape. Left unfilled, they take no memory."""
         with no_init_weights():
-            drafter = self.kind(self.settings, self.target, self.found.vocabulary)
-        found = {name: self.weights[name] for name in self.found.names}
-        check_tensors(found, self.layout.expected(drafter, self.found), self.label)
+            drafter = self.kind(self.settings, self.target, self.manifest.vocabulary)
+        stored = {name: self.weights[name] for name in self.manifest.names}
+        check_tensors(stored, self.layout.expected(drafter, self.manifest), self.label)
         return drafter
-
-    @contextmanager
-    def _understanding(self) -> Iterator[None]:
-        try:
-            yield
-        except (AttributeError, LookupError, RuntimeError, StrictDataclassError, TypeError, ValueError) as error:
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-            raise ForedraftError(f"{self.label} has a config.json that cannot be used ({cause})") from error
 
 
 def _layout(config: dict[str, Any]) -> Layout | None:
@@ -209,8 +205,8 @@ def open_checkpoint(name: str, target: str | None = None) -> Checkpoint | Langua
     if (layout := _layout(config)) is None:
         language_model = "model_type" in config and "eagle" not in str(config.get("architectures")).lower()
     else:  # a whole model drafts with its MTP weights for itself and its fine-tunes, and for others as it is
-        whole = layout is LAYOUTS["mtp"] and "model.norm.weight" in weights
-        language_model = whole and not related(Source(target or name), lineage(Source(name, "checkpoint")))
+        whole_model = layout is LAYOUTS["mtp"] and "model.norm.weight" in weights
+        language_model = whole_model and not related(Source(target or name), lineage(Source(name, "checkpoint")))
     if not language_model:
         return Checkpoint(name, target)
     if target is None:
@@ -218,12 +214,12 @@ def open_checkpoint(name: str, target: str | None = None) -> Checkpoint | Langua
     return LanguageModelCheckpoint(name, target)
 
 
-def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], label: str) -> None:
-    for name in sorted(found.keys() | expected.keys()):
-        if name not in found:
+def check_tensors(stored: Mapping[str, Tensor], expected: Mapping[str, Tensor], label: str) -> None:
+    for name in sorted(stored.keys() | expected.keys()):
+        if name not in stored:
             raise ForedraftError(f"{label} lacks the tensor {name}")
         if name not in expected:
             raise ForedraftError(f"{label} has the unknown tensor {name}")
-        if found[name].shape != expected[name].shape:
-            shape, wanted = list(found[name].shape), list(expected[name].shape)
+        if stored[name].shape != expected[name].shape:
+            shape, wanted = list(stored[name].shape), list(expected[name].shape)
             raise ForedraftError(f"{label} has {name} of shape {shape}, not {wanted}")

@@ -1,40 +1,35 @@
-"""The training forward: a chain starts at every anchor and runs on the drafter's own states."""
-
-from typing import NamedTuple
+"""The training forward of a recurrent drafter: a chain starts at every anchor and runs on the drafter's own states."""
 
 import torch
 from torch import Tensor, nn
 
 from foredraft.data.packing import Packed
 from foredraft.inference.speedups.fused_backward import fused_backward
-from foredraft.models.drafter import Drafter
-from foredraft.train.objective.chain_attention import Chains, padded
+from foredraft.models.drafter import Step, TrainableDrafter
+from foredraft.train.objective.chain_attention import Chains, pad_chains
 from foredraft.train.objective.depth_weights import Objective
+from foredraft.train.objective.interface import BatchSums
 from foredraft.train.objective.loss import HeadLoss, scored_columns
+from foredraft.train.objective.loss_functions import FUSED_CROSS_ENTROPY, ChunkLoss
 
 THINNED_DEPTH = 2
 
 
-class Unrolled(NamedTuple):
-    """Sums over the batch. Divide by its anchors."""
-
-    loss: Tensor
-    accepted: Tensor  # at depth 0
-    passes: Tensor  # chains that were run, over all depths
-
-
 class Unroll(nn.Module):
+    """The `TrainingModel` of drafters that take one row a depth."""
+
     teacher_head: Tensor
     columns: Tensor
     frequent: Tensor | None
 
     def __init__(
         self,
-        drafter: Drafter,
+        drafter: TrainableDrafter,
         objective: Objective,
         teacher_head: Tensor,
         stride: int = 1,
         frequent: Tensor | None = None,
+        loss: ChunkLoss = FUSED_CROSS_ENTROPY,
     ) -> None:
         """`teacher_head` holds the target's head for the draft vocabulary, in the dtype to compute in.
 
@@ -42,42 +37,63 @@ class Unroll(nn.Module):
         Given the ids of `frequent` tokens, the loss runs over only those and the batch's own labels.
         """
         super().__init__()
-        self.drafter, self.objective, self.stride = drafter, objective, stride
+        self.drafter, self.objective, self.stride, self.loss = drafter, objective, stride, loss
         self.register_buffer("teacher_head", teacher_head, persistent=False)
         self.register_buffer("columns", drafter.columns(), persistent=False)
-        marked = None if frequent is None else torch.isin(drafter.vocabulary, frequent)
-        self.register_buffer("frequent", None if marked is None or marked.all() else marked, persistent=False)
+        mask = None if frequent is None else torch.isin(drafter.vocabulary, frequent)
+        self.register_buffer("frequent", None if mask is None or mask.all() else mask, persistent=False)
 
-    def forward(self, packed: Packed) -> Unrolled:
-        drafter, dtype = self.drafter, self.teacher_head.dtype
-        autocast = torch.autocast(packed.taps.device.type, dtype, enabled=dtype != torch.float32)
-        chains = Chains(packed, len(drafter.stack.blocks))
+    def forward(self, packed: Packed) -> BatchSums:
+        device, dtype = packed.taps.device, self.teacher_head.dtype
+        chains = Chains(packed, len(self.drafter.stack.blocks))
         labels = self.columns[packed.labels]
-        scored = slice(None) if self.frequent is None else scored_columns(self.frequent, labels[packed.anchors])
-        loss = HeadLoss(drafter.head.weight[scored], self.teacher_head[scored], packed.teacher[packed.anchors])
-        accepted = torch.ones(len(packed.anchors), 0, device=packed.taps.device)
-        weights, passes = self.objective(accepted), len(accepted)
+        loss = self._head_loss(packed, labels)
+        accepted = torch.ones(len(packed.anchors), 0, device=device)  # [chains, depths so far]
+        weights = self.objective(accepted)
+        passes = len(packed.anchors)
 
-        with autocast, fused_backward(drafter):
-            needed = slice(None) if drafter.stack.blocks else packed.anchors  # the others only give keys and values
-            step = drafter(packed.tokens[None, needed], drafter.read(packed.taps[None, needed]).float(), chains)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32), fused_backward(self.drafter):
+            step = self._first_step(packed, chains)
             while True:
                 rows = chains.anchors + chains.depth
-                known = labels[rows] >= 0  # a token outside the draft vocabulary is a sure rejection
-                agrees = loss.add(step.hidden[0], torch.searchsorted(packed.anchors, rows), weights * known) & known
+                draftable = labels[rows] >= 0  # a token outside the draft vocabulary is a sure rejection
+                teacher_rows = torch.searchsorted(packed.anchors, rows)
+                agrees = loss.add(step.hidden[0], teacher_rows, weights * draftable) & draftable
                 accepted = torch.cat([accepted, agrees[:, None]], dim=1)
                 if chains.depth == 0:
-                    first = agrees.sum()
+                    first_accepted = agrees.sum()
 
-                weights = self.objective(accepted) * (packed.room[rows] > 0) * (weights > 0)
-                if chains.depth + 1 >= THINNED_DEPTH:
-                    weights *= (chains.anchors % self.stride == 0) * self.stride
+                weights = self._next_weights(chains, accepted, weights)
                 living = weights.nonzero()[:, 0]
                 if len(living) == 0:
-                    return Unrolled(loss.total(), first, first.new_tensor(passes))
+                    return BatchSums(loss.total(), first_accepted, first_accepted.new_tensor(passes))
                 passes += len(living)
-                living, weights = padded(living, weights[living])
-                chains.deepen(living)
+                living, weights = pad_chains(living, weights[living])
                 accepted = accepted[living]
-                tokens, state = packed.tokens[rows[living] + 1][None], step.state.index_select(1, living)
-                step = chains.run(drafter, tokens, state.where(agrees[living, None], drafter.fork(tokens, state)))
+                chains.deepen(living)
+                step = self._next_step(chains, step.state.index_select(1, living), agrees[living])
+
+    def _head_loss(self, packed: Packed, labels: Tensor) -> HeadLoss:
+        scored = slice(None) if self.frequent is None else scored_columns(self.frequent, labels[packed.anchors])
+        head, teacher_head = self.drafter.head.weight[scored], self.teacher_head[scored]
+        return HeadLoss(head, teacher_head, packed.teacher[packed.anchors], self.loss)
+
+    def _first_step(self, packed: Packed, chains: Chains) -> Step:
+        # A prompt's rows only give keys and values, so a drafter without attention skips them.
+        rows = slice(None) if self.drafter.stack.blocks else packed.anchors
+        state = self.drafter.read(packed.taps[None, rows]).float()
+        return self.drafter(packed.tokens[None, rows], state, chains)
+
+    def _next_weights(self, chains: Chains, accepted: Tensor, weights: Tensor) -> Tensor:
+        has_next_row = chains.packed.room[chains.anchors + chains.depth] > 0
+        is_real = weights > 0  # not padding
+        weights = self.objective(accepted) * has_next_row * is_real
+        if chains.depth + 1 >= THINNED_DEPTH:
+            weights *= (chains.anchors % self.stride == 0) * self.stride
+        return weights
+
+    def _next_step(self, chains: Chains, state: Tensor, agrees: Tensor) -> Step:
+        """Every chain is fed the answer's token. Where the drafter would have drafted another, it forks."""
+        tokens = chains.packed.tokens[None, chains.anchors + chains.depth]
+        state = state.where(agrees[:, None], self.drafter.fork(tokens, state))
+        return chains.run(self.drafter, tokens, state)

@@ -1,0 +1,2 @@
+# The likeliest outcomes.
+_target_: foredraft.inference.speculator.fanout.ranked
