@@ -27,7 +27,7 @@ from transformers.utils.logging import disable_progress_bar
 from foredraft import stages
 from foredraft.conf.schema import Config
 from foredraft.data.corpus import Corpus
-from foredraft.data.settings import DataSettings
+from foredraft.data.settings import NEW_TOKENS, DataSettings
 from foredraft.models.chat.prompts import encode_prompt
 from foredraft.models.common.hardware import describe, pick_device
 from foredraft.models.settings import TargetSettings
@@ -53,15 +53,16 @@ def by_generate(source: Source, path: Path, batch_size: int, new_tokens: int, li
     # The model's own settings may add sampling or penalties.
     model.generation_config = GenerationConfig(eos_token_id=sorted(source.stop_tokens) or None, pad_token_id=0)
     rows = path.read_text().splitlines()[:limit]
-    prompts, made = sorted((encode_prompt(source, json.loads(row)["prompt"]) for row in rows), key=len), 0
+    prompts = sorted((encode_prompt(source, json.loads(row)["prompt"]) for row in rows), key=len)
+    generated = 0
     for start in range(0, len(prompts), batch_size):
         batch = prompts[start : start + batch_size]
         width = len(batch[-1])
         tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in batch], device=DEVICE)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in batch], device=DEVICE)
         for answer in model.generate(tokens, attention_mask=mask, max_new_tokens=new_tokens)[:, width:].tolist():
-            made += next((n for n, token in enumerate(answer, 1) if token in source.stop_tokens), len(answer))
-    return made
+            generated += next((n for n, token in enumerate(answer, 1) if token in source.stop_tokens), len(answer))
+    return generated
 
 
 def by_api(source: Source, path: Path, compile: bool, new_tokens: int, limit: int | None = None) -> int:
@@ -97,7 +98,7 @@ def main() -> None:
     parser.add_argument("target")
     parser.add_argument("--prompts", type=int, default=1024)
     parser.add_argument("--lengths", type=int, nargs="+", default=[32, 512], help="mean tokens of a prompt's text")
-    parser.add_argument("--new-tokens", type=int, default=DataSettings.max_new_tokens)
+    parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 64, 128, 256], help="for transformers")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()

@@ -34,12 +34,12 @@ def train(feed: Feed, source: Source, arguments: argparse.Namespace) -> None:
     from peer_trainer import WARM_UP, Peer
 
     torch.manual_seed(0)
-    peer = Peer(source, feed.frequent_tokens(source.sizes.vocabulary, arguments.vocabulary), CPU)
+    peer = Peer(source, feed.draft_vocabulary(source.sizes.vocabulary, arguments.vocabulary), CPU)
     start = process_time()
-    for step, (group,) in enumerate(feed.from_step(0), 1):
+    for step, (batch,) in enumerate(feed.from_step(0), 1):
         if (spent := (process_time() - start) / (60 * arguments.minutes)) >= 1:
             break
-        samples = [feed.corpus[index] for index in group]
+        samples = [feed.corpus[index] for index in batch]
         loss = peer.backward(samples, feed.features([prompt + answer[:-1] for prompt, answer in samples]), apart=True)
         peer.update(arguments.rate * min(spent / WARM_UP, (1 - spent) / (1 - WARM_UP)))
         print(f"step {step}: loss {loss:.2f} after {process_time() - start:.0f} s", flush=True)
@@ -65,9 +65,8 @@ def main() -> None:
     if arguments.train:
         train(feed, source, arguments)
     for name in arguments.score:
-        figures, _ = Validation(feed, DecodeSettings(), 0).run(
-            open_checkpoint(name, source.name).read(), torch.bfloat16
-        )
+        drafter = open_checkpoint(name, source.name).read()
+        figures, _ = Validation(feed, DecodeSettings(), 0).run(drafter, torch.bfloat16)
         print(name, figures)
 
 

@@ -57,7 +57,7 @@ class Corpus:
     """Only an index is held in memory. A prompt that occurs twice counts once, so no split can share one."""
 
     def __init__(self, folder: Path, shards: int) -> None:
-        self.folder = folder
+        self.folder, self.shards = folder, shards
         self.dropped: Counter[str] = Counter()
         self.cut: Counter[str] = Counter()
         rows = np.concatenate([self._index(shard) for shard in range(shards)])
@@ -65,26 +65,28 @@ class Corpus:
         self.dropped["repeats an earlier prompt"] += len(rows) - len(first)
         self.dropped = +self.dropped
         rows = rows[np.sort(first)]
-        self._shards, self._starts, self.prompt_lengths, self.answer_lengths, self._hashes = rows[:, :5].T
-        _, self._conversation, self._turns = np.unique(rows[:, 5], return_inverse=True, return_counts=True)
-        self.conversations = len(self._turns)
+        self._shards, self._starts, self.prompt_lengths, self.answer_lengths, self._hashes, self._conversations = rows.T
+        self.conversations = len(np.unique(self._conversations))
 
     @classmethod
-    def open(cls, folder: Path) -> "Corpus":
+    def open(cls, folder: Path, shards: int | None = None) -> "Corpus":
+        """The first `shards` of a finished folder, or all of them."""
         summary = read_json(folder / "summary.json")
         if summary["foredraft_format"] != FORMAT_VERSION:
             raise ForedraftError(
                 f"{folder} has format version {summary['foredraft_format']}: upgrade Foredraft to read it"
             )
-        return cls(folder, summary["shards"])
+        return cls(folder, shards or summary["shards"])
 
     def _open(self, shard: int) -> AbstractContextManager[Any]:
         return open_tensors(shard_path(self.folder, shard), "np")
 
     def _index(self, shard: int) -> np.ndarray:
+        """A row for each sample: shard, offset, prompt length, answer length, prompt hash, conversation."""
         try:
             with self._open(shard) as file:
-                index, counts = file.get_tensor("index"), json.loads(file.metadata()["counts"])
+                index = file.get_tensor("index")
+                counts = json.loads(file.metadata()["counts"])
                 names = file.keys()
                 conversations = file.get_tensor("conversations") if "conversations" in names else index[:, 2]
         except ForedraftError as error:
@@ -98,17 +100,17 @@ class Corpus:
         return len(self._shards)
 
     def __getitem__(self, index: int) -> Sample:
-        start, prompt, answer = (
-            int(column[index]) for column in (self._starts, self.prompt_lengths, self.answer_lengths)
-        )
+        start, prompt_length = int(self._starts[index]), int(self.prompt_lengths[index])
+        end = start + prompt_length + int(self.answer_lengths[index])
         with self._open(self._shards[index]) as file:
-            tokens = file.get_slice("tokens")[start : start + prompt + answer].tolist()
-        return Sample(tokens[:prompt], tokens[prompt:])
+            tokens = file.get_slice("tokens")[start:end].tolist()
+        return Sample(tokens[:prompt_length], tokens[prompt_length:])
 
     def token_counts(self, indices: np.ndarray, vocabulary: int) -> np.ndarray:
         """How often each token occurs in the answers of these samples, whose indices ascend."""
         counts = np.zeros(vocabulary, np.int64)
-        for part in np.split(indices, np.flatnonzero(np.diff(self._shards[indices])) + 1):
+        shard_starts = np.flatnonzero(np.diff(self._shards[indices])) + 1
+        for part in np.split(indices, shard_starts):
             with self._open(self._shards[part[0]]) as file:
                 tokens = file.get_tensor("tokens")
             spans = zip(self._starts[part] + self.prompt_lengths[part], self.answer_lengths[part], strict=True)
@@ -119,16 +121,27 @@ class Corpus:
     def holds(self, prompt: list[int]) -> bool:
         return prompt_hash(prompt) in self._hashes
 
-    def split(self, validation: int, test: int = 0) -> Split:
-        """At most a tenth each is held out, in whole conversations, and not by any seed. A test set may be empty."""
-        free = np.ones(self.conversations, bool)
-        validating = self._take(free, max(self._turns.min(), min(validation, len(self) // 10)))
-        testing = self._take(free, min(test, len(self) // 10) if free.sum() > 1 else 0)
-        return Split(np.flatnonzero(free[self._conversation]), validating, testing)
+    def samples_in(self, shards: int) -> int:
+        """How many samples the first `shards` hold. Those keep their indices when the folder grows."""
+        return int(np.searchsorted(self._shards, shards))
 
-    def _take(self, free: np.ndarray, count: int) -> np.ndarray:
-        """Up to `count` samples, of conversations that are `free` until now."""
-        small = np.flatnonzero(free & (self._turns <= count))
-        taken = small[self._turns[small].cumsum() <= count]
-        free[taken] = False
-        return np.flatnonzero(np.isin(self._conversation, taken))
+    def split(self, validation: int, test: int = 0, shards: int | None = None) -> Split:
+        """At most a tenth each is held out, in whole conversations, and not by any seed. A test set may be empty.
+
+        Only the first `shards` decide what is held out. A later sample of a held-out conversation is in no split.
+        """
+        candidates = self._conversations[: self.samples_in(shards or self.shards)]
+        conversations, turns = np.unique(candidates, return_counts=True)
+        free = np.ones(len(conversations), bool)
+
+        def hold_out(samples: int) -> np.ndarray:
+            short = np.flatnonzero(free & (turns <= samples))
+            taken = short[turns[short].cumsum() <= samples]
+            free[taken] = False
+            return np.flatnonzero(np.isin(candidates, conversations[taken]))
+
+        tenth = len(candidates) // 10
+        validating = hold_out(max(turns.min(), min(validation, tenth)))
+        testing = hold_out(min(test, tenth) if free.sum() > 1 else 0)
+        training = np.flatnonzero(~np.isin(self._conversations, conversations[~free]))
+        return Split(training, validating, testing)

@@ -31,7 +31,7 @@ def pack(samples: Sequence[Sample], features: Sequence[tuple[Tensor, Tensor]]) -
     """`features` holds the target's last state and taps for each sample, at all positions but the last."""
     texts = [torch.tensor(sample.prompt + sample.answer) for sample in samples]
     positions = [torch.arange(len(text) - 2) for text in texts]
-    answering = torch.cat([rows >= len(sample.prompt) - 1 for rows, sample in zip(positions, samples, strict=True)])
+    in_answer = torch.cat([rows >= len(sample.prompt) - 1 for rows, sample in zip(positions, samples, strict=True)])
     device = features[0][0].device
     return Packed(
         taps=torch.cat([taps[:-1] for _, taps in features]),
@@ -40,20 +40,20 @@ def pack(samples: Sequence[Sample], features: Sequence[tuple[Tensor, Tensor]]) -
         teacher=torch.cat([state[1:] for state, _ in features]),
         positions=torch.cat(positions).to(device),
         room=torch.cat([rows.flip(0) for rows in positions]).to(device),
-        anchors=answering.nonzero()[:, 0].to(device),
+        anchors=in_answer.nonzero()[:, 0].to(device),
         lengths=[len(rows) for rows in positions],
     )
 
 
 def fill(indices: np.ndarray, lengths: np.ndarray, tokens: int) -> Iterator[list[int]]:
-    """Consecutive groups of at most `tokens` tokens. A longer sample is a group of its own."""
-    group: list[int] = []
+    """Consecutive batches of at most `tokens` tokens. A longer sample is a batch of its own."""
+    batch: list[int] = []
     used = 0
     for index in indices.tolist():
-        if group and used + lengths[index] > tokens:
-            yield group
-            group, used = [], 0
-        group.append(index)
+        if batch and used + lengths[index] > tokens:
+            yield batch
+            batch, used = [], 0
+        batch.append(index)
         used += lengths[index]
-    if group:
-        yield group
+    if batch:
+        yield batch

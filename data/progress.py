@@ -8,7 +8,7 @@ BAR = "{l_bar}{bar}| [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
 
 
 class DataProgress:
-    """Moves through one shard's estimated cost after another."""
+    """A bar over the shards' estimated costs, in tokens."""
 
     def __init__(self, costs: dict[int, int], missing: Iterable[int], prompts: int, answered: int) -> None:
         """`costs` has the shards of this rank, which hold `prompts`. Of those, an earlier run has `answered` some."""
@@ -22,11 +22,11 @@ class DataProgress:
         self.read += tokens
         self._show(self.read / self.costs[self.waiting[-1]])
 
-    def count_answer(self, share: float) -> None:
-        """`share` is how much of its shard has been answered."""
+    def count_answer(self, fraction: float) -> None:
+        """`fraction` is how much of its shard has been answered."""
         self.answered += 1
         self.bar.set_postfix_str(f"{self.answered}/{self.prompts} prompts answered", refresh=False)
-        self._show(share)
+        self._show(fraction)
 
     def finish_shard(self) -> None:
         self._show(1)
@@ -36,6 +36,6 @@ class DataProgress:
     def close(self) -> None:
         self.bar.close()
 
-    def _show(self, share: float) -> None:
-        reached = self.finished + int(min(share, 1) * self.costs[self.waiting[-1]])
+    def _show(self, fraction: float) -> None:
+        reached = self.finished + int(min(fraction, 1) * self.costs[self.waiting[-1]])
         self.bar.update(max(reached - self.bar.n, 0))

@@ -9,6 +9,7 @@ from foredraft.models.errors import ForedraftError, require, require_at_least, r
 
 KEY_VARIABLE = "FOREDRAFT_SERVER_KEY"
 ANSWERS = ("target", "file")
+NEW_TOKENS = 128  # the default limit of the target's answers
 
 
 @dataclass
@@ -16,7 +17,7 @@ class ServerSettings:
     url: str | None = None  # an OpenAI-compatible server that runs the target; null runs it here
     model: str | None = None  # null: the served model that has the target's name
     concurrency: int = 64
-    retries: int = 25  # about ten minutes, in which a large model's server can restart
+    retries: int = 90  # about ten minutes of the client's pauses, in which a large model's server can restart
     timeout: float = 600.0  # seconds for one answer
 
     def __post_init__(self) -> None:
@@ -30,7 +31,7 @@ class ServerSettings:
 
 @dataclass
 class Part:
-    """One source of a mix. What is null, but for `path`, is as under `data`."""
+    """One source of a mix. A null `column`, `split` or `answers` takes the value under `data`."""
 
     path: str | None = None  # null: the target's own prompts
     weight: float = 1.0
@@ -41,12 +42,12 @@ class Part:
 
 @dataclass
 class DataSettings:
-    path: str | None = None  # file, folder or hub id; null lets the target write the prompts
+    path: str | None = None  # file, folder, hub id or finished data folder; null: the target writes the prompts
     column: str | None = None
     split: str = "train"
     limit: int | None = None  # null: all of `path`, or as many prompts of the target's own as the quick start takes
     folder: str | None = None  # where the answers go, so that runs can share them; null is OUT/data
-    max_new_tokens: int = 128
+    max_new_tokens: int | None = None  # null: 128 for the target's answers, and the file's own stay whole
     temperature: float = 0.0
     batch_size: int = 256
     dtype: str = "auto"  # what is fast on the device, or what a stored run began with
@@ -76,11 +77,23 @@ class DataSettings:
     @property
     def parts(self) -> dict[str, Part]:
         """Every source, filled in, by the key that it stands under."""
-        listed = {f"data.mix[{index}]": part for index, part in enumerate(self.mix)}
-        return {
-            key: Part(p.path, p.weight, p.column or self.column, p.split or self.split, p.answers or self.answers)
-            for key, p in (listed or {"data": Part(self.path)}).items()
-        }
+        if not self.mix:
+            return {"data": self._filled(Part(self.path))}
+        return {f"data.mix[{index}]": self._filled(part) for index, part in enumerate(self.mix)}
+
+    def _filled(self, part: Part) -> Part:
+        column, split = part.column or self.column, part.split or self.split
+        return Part(part.path, part.weight, column, split, part.answers or self.answers)
+
+    @property
+    def new_tokens(self) -> int:
+        """The limit of an answer that the target writes."""
+        return self.max_new_tokens or NEW_TOKENS
+
+    @property
+    def self_written(self) -> bool:
+        """Whether the target writes some of the prompts."""
+        return any(part.path is None for part in self.parts.values())
 
     @property
     def answerers(self) -> set[str]:
@@ -90,3 +103,10 @@ class DataSettings:
     def local(self) -> bool:
         """Whether the stage loads the target."""
         return self.server.url is None and "target" in self.answerers
+
+    @property
+    def origin(self) -> str:
+        """Where the prompts come from, for messages."""
+        if self.path is not None:
+            return f"data.path={self.path}"
+        return "data.mix" if self.mix else "the target"

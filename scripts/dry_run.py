@@ -8,10 +8,11 @@ import torch
 from tabulate import tabulate
 
 from foredraft.conf.schema import QUICK_START_TARGET, Config
+from foredraft.data.dataset import stored_folder
 from foredraft.models.common.hardware import choose_dtype
 from foredraft.models.errors import require
 from foredraft.models.formats.runtimes import design
-from foredraft.stages import answers_folder, trained_k
+from foredraft.pipeline import data_folder, trained_k
 from foredraft.train.dry_run.assumptions import Machines, Texts, Weightless
 from foredraft.train.dry_run.footprint import Footprint, Part
 from foredraft.train.joint import check_joint
@@ -55,11 +56,13 @@ def needs(config: Config, command: str = "train") -> Needs:
     require(config.init is None, "init", config.init, "null in a dry run: give its target.name and drafter keys")
     source = Weightless(config.target.name or QUICK_START_TARGET)
     machines = Machines.assumed(config.assume, config.target)
-    texts = Texts.assumed(config.assume, config.data, answers_folder(config))
+    texts = Texts.assumed(config.assume, config.data, data_folder(config))
     drafter = design(config.drafter, source, config.format)
     if config.train.joint:
         check_joint(drafter, source)
     config = _with_dtypes(config, machines)
+    if stored_folder(config.data):  # nothing is answered
+        config = replace(config, data=replace(config.data, answers="file"))
     stored_states = config.data.states_gb * 1e9 if config.data.local and not config.train.joint else 0
     footprint = Footprint(source, config.target, drafter, config.train, machines, texts, stored_states)
     objective = replace(config.objective, k=trained_k(config))
@@ -86,7 +89,8 @@ def _totalled(parts: Iterable[Part], machines: Machines) -> list[Part]:
     if not machines.devices:
         parts = (Part(part.name, host=part.host + machines.ranks * part.first) for part in parts)
     kept = [part for part in parts if any(part[1:])]
-    return [*kept, Part("Total", *map(sum, zip(*(part[1:] for part in kept), strict=True)))]
+    _, *columns = zip(*kept, strict=True)
+    return [*kept, Part("Total", *map(sum, columns))]
 
 
 def _table(rows: list, headers: list[str]) -> str:

@@ -20,7 +20,7 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import stages
-from foredraft.cli import _log_to_stderr, _one_line_errors
+from foredraft.app import _log_to_stderr, _one_line_errors
 from foredraft.train.trainer import Trainer
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-3}
@@ -65,7 +65,7 @@ def launch(ranks, work, *arguments):
 
 def succeed(ranks, work, *arguments):
     ended = launch(ranks, work, *arguments)
-    assert not any(each.status for each in ended), "\n".join(each.stderr for each in ended)
+    assert not any(end.status for end in ended), "\n".join(end.stderr for end in ended)
 
 
 def _rank(environment, log, work, arguments):
@@ -87,10 +87,10 @@ def stopping(config, after):
     """Train. In step `after`, the last rank alone gets a SIGTERM."""
     step = Trainer.step
 
-    def watched(trainer, groups):
+    def watched(trainer, batches):
         if trainer.progress.step + 1 == after and rank() == trainer.ranks.count - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(trainer, groups)
+        return step(trainer, batches)
 
     with patch.object(Trainer, "step", watched):
         stages.train(config)

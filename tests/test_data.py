@@ -1,4 +1,4 @@
-import hashlib
+import json
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -7,11 +7,11 @@ import pytest
 import tiny
 
 from foredraft import stages
-from foredraft.data import stage
 from foredraft.data.answers.local import LocalTarget
 from foredraft.data.corpus import Corpus, Sample, shard_path, write_shard
 from foredraft.data.progress import DataProgress
 from foredraft.data.prompts import self_written
+from foredraft.data.settings import Part
 from foredraft.data.stage import DataStage
 from foredraft.inference.messages import Request
 from foredraft.inference.runtime import kv_cache
@@ -27,12 +27,12 @@ def samples(config):
 
 
 def test_answers_are_the_ids_that_the_target_produced(source, prompts, tmp_path):
-    model, found = tiny.reference(source), samples(tiny.config(source, tmp_path, prompts))
-    assert len(found) > 15 and all(prompt[0] == 2 and prompt[-2:] == [1, 3] for prompt, _ in found)
-    assert [answer for _, answer in found] == [
-        tiny.generated(model, Request(p, 24, source.stop_tokens)) for p, _ in found
+    model, stored = tiny.reference(source), samples(tiny.config(source, tmp_path, prompts))
+    assert len(stored) > 15 and all(prompt[0] == 2 and prompt[-2:] == [1, 3] for prompt, _ in stored)
+    assert [answer for _, answer in stored] == [
+        tiny.generated(model, Request(p, 24, source.stop_tokens)) for p, _ in stored
     ]
-    assert any(3 in answer or 2 in answer for _, answer in found), "no answer quotes a header, so the test is too easy"
+    assert any(3 in answer or 2 in answer for _, answer in stored), "no answer quotes a header, so the test is too easy"
 
 
 def test_the_answer_starts_where_generation_did_whatever_the_template(tmp_path):
@@ -47,9 +47,9 @@ def test_the_answer_starts_where_generation_did_whatever_the_template(tmp_path):
         for last in ("d<bot>", "e", "f")
     ]
     (tmp_path / "chats.jsonl").write_text("".join(rows))
-    found = samples(tiny.config(source, tmp_path, str(tmp_path / "chats.jsonl")))
+    stored = samples(tiny.config(source, tmp_path, str(tmp_path / "chats.jsonl")))
     assert "<user>a<end><bot>c<end><user>d<bot><end><bot><think>" in [
-        source.tokenizer.decode(prompt) for prompt, _ in found
+        source.tokenizer.decode(prompt) for prompt, _ in stored
     ]
 
 
@@ -94,8 +94,8 @@ def test_if_every_answer_is_empty_the_stage_stops(tmp_path, prompts):
 
 def test_a_prompt_is_never_cut_and_only_a_file_of_nothing_else_is_refused(source, tmp_path, caplog):
     path = tiny.write_prompts(tmp_path / "long.jsonl", ["fine", "a" * 600, "good"])
-    plan = DataStage(source, tiny.config(source, tmp_path, path).data, 0, tmp_path)
-    assert (plan.count, plan.dropped) == (2, {"the prompt fills the target's context": 1})
+    stage = DataStage(source, tiny.config(source, tmp_path, path).data, 0, tmp_path)
+    assert (stage.survey.counts.total, stage.survey.drops.counts) == (2, {"the prompt fills the target's context": 1})
     assert "long.jsonl, line 2 has 603 tokens" in caplog.text
     tiny.write_prompts(tmp_path / "long.jsonl", ["a" * 600])
     with pytest.raises(ForedraftError, match=r"long\.jsonl, line 1 has 603 tokens.*limit of 512"):
@@ -148,44 +148,80 @@ def test_other_stop_tokens_are_another_target(tmp_path, prompts):
 
 
 def test_own_prompts_are_of_every_kind_and_tasks_hold_the_targets_text(source, verifier):
-    kinds = {number: self_written.kind_of(number, 100, self_written.VARIED) for number in range(100)}
-    assert Counter(kinds.values()) == {kind: kind.share for kind in self_written.VARIED}
+    kinds = {number: self_written.kind_of(number, 100) for number in range(100)}
+    assert Counter(kinds.values()) == {kind: kind.share for kind in self_written.KINDS}
     kind = self_written.Kind(1, 12, ("once ",), ("sum up {} briefly",))
     written = self_written.write_prompts(source, LocalTarget(verifier, 8), dict.fromkeys(range(8), kind), 0, Counter())
     texts = {source.tokenizer.decode(prompt) for prompt in written}
     assert len(texts) > 5 and all(t.startswith("<user>sum up once") and t.endswith(" briefly<end><bot>") for t in texts)
 
 
-@pytest.mark.parametrize("own", [True, False])
-def test_a_folder_of_the_first_release_is_finished_as_it_was_begun(source, tmp_path, monkeypatch, own):
-    """It knew a file by its tokens, wrote only questions, and stored no conversations."""
-    texts, folder = tiny.texts(12), tmp_path / "data"
-    config = tiny.config(source, tmp_path, None if own else tiny.write_prompts(tmp_path / "a.jsonl", texts))
-    config.data = replace(config.data, limit=12, batch_size=6)
-    with monkeypatch.context() as patch:
-        patch.setattr(stage, "VARIED", self_written.QUESTIONS)
-        whole = samples(config)
-    write_shard(shard_path(folder, 0), whole[: len(Corpus(folder, 1))], {"dropped": Counter(), "cut": Counter()})
-    stamp = read_json(folder / "settings.json")
-    del stamp["data.path (texts)"], stamp["data.answers"]
-    digest = hashlib.sha256("".join(repr(encode_prompt(source, text)) for text in texts).encode()).hexdigest()[:12]
-    write_json(folder / "settings.json", stamp | {"data.path (prompts)": None if own else digest})
-    shard_path(folder, 1).unlink()
+def test_the_files_answers_stay_whole_unless_a_limit_is_given_or_stored(source, prompts, tmp_path):
+    rows = [{"prompt": letter, "response": letter * length} for letter, length in (("a", 200), ("b", 600))]
+    (tmp_path / "long.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def answers(out, limit):
+        config = tiny.config(source, tmp_path / out, None)
+        mix = [Part(str(tmp_path / "long.jsonl"), answers="file"), Part(prompts)]
+        config.data = replace(config.data, mix=mix, max_new_tokens=limit)
+        return [answer for _, answer in samples(config)]
+
+    whole, to_the_context, *from_target = answers("whole", None)
+    assert (len(whole), whole[-1], len(to_the_context)) == (201, 1, 512 - 4)
+    cut = answers("cut", 128)
+    assert [len(answer) for answer in cut[:2]] == [128, 128] and cut[2:] == from_target
+    assert answers("cut", None) == cut  # as a folder of release 0.3.0 has them
+    with pytest.raises(ForedraftError, match=r"data\.max_new_tokens=None, not 128"):
+        answers("whole", 128)
+
+
+@pytest.mark.parametrize("fault", ["other texts", "no file", "release 0.1.0"])
+def test_stored_samples_are_trained_on_as_they_are(source, tmp_path, fault):
+    path, folder = tmp_path / "a.jsonl", tmp_path / "first/data"
+    config = tiny.config(source, tmp_path / "first", tiny.write_prompts(path, tiny.texts(20)), steps=1)
+    config.data.states_gb = 0
+    digest = Checkpoint(str(stages.train(config))).digest
+    if fault == "other texts":
+        tiny.write_prompts(path, tiny.texts(20, seed=1))
+    elif fault == "no file":
+        path.unlink()
+    else:  # it hashed tokens
+        stamp = read_json(folder / "settings.json")
+        del stamp["data.path (texts)"], stamp["data.answers"]
+        write_json(folder / "settings.json", stamp | {"data.path (prompts)": "0123456789ab"})
+    with pytest.raises(ForedraftError, match=f"as they are, set data.path={folder}$"):
+        stages.train(config)
+    config.data = replace(config.data, path=str(folder), max_new_tokens=None)
+    assert Checkpoint(str(stages.train(replace(config, out=str(tmp_path / "second"))))).digest == digest
+    assert not (tmp_path / "second/data").exists()
+
+
+def test_stored_samples_must_be_finished_and_of_this_target(source, prompts, tmp_path):
+    folder = stages.data(tiny.config(source, tmp_path / "first", prompts))
+    config = tiny.config(source, tmp_path / "second", str(folder))
+    other = tiny.make_target(tmp_path / "other", seed=1)
+    for changes, message in [
+        ({"target": replace(config.target, name=other.name)}, r"made with target\.name \(weights\)"),
+        ({"data": replace(config.data, limit=10)}, r"data\.limit=10 must be null or in \[20\]"),
+        ({"data": replace(config.data, path=None, mix=[Part(str(folder)), Part()])}, "without a mix"),
+    ]:
+        with pytest.raises(ForedraftError, match=message):
+            stages.train(replace(config, **changes))
     (folder / "summary.json").unlink()
-    assert samples(config) == whole
-    config.data.path = tiny.write_prompts(tmp_path / "b.jsonl", tiny.texts(12, seed=1))
-    with pytest.raises(ForedraftError, match=r"data\.path \(prompts\)"):
-        stages.data(config)
+    with pytest.raises(ForedraftError, match="is not finished"):
+        stages.train(config)
 
 
 def test_progress_moves_before_the_first_answer_and_ends_whole(source, tmp_path, monkeypatch):
     shown, show = [], DataProgress._show
-    monkeypatch.setattr(
-        DataProgress, "_show", lambda self, share: (show(self, share), shown.append((self.bar.n, self.answered)))
-    )
+
+    def watched(progress, fraction):
+        show(progress, fraction)
+        shown.append((progress.bar.n, progress.answered, progress.bar.total))
+
+    monkeypatch.setattr(DataProgress, "_show", watched)
     config = tiny.config(source, tmp_path, None)
     config.data.limit, config.data.batch_size = 40, 20
     stages.data(config)
-    plan = DataStage(source, config.data, 0, tmp_path / "data")
-    assert len({done for done, answered in shown if not answered}) > 10  # while the target writes its prompts
-    assert shown == sorted(shown) and shown[-1] == (plan._cost(0) + plan._cost(1), 40)
+    assert len({done for done, answered, _ in shown if not answered}) > 10  # while the target writes its prompts
+    assert shown == sorted(shown) and shown[-1] == (shown[0][2], 40, shown[0][2])

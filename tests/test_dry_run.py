@@ -34,8 +34,8 @@ def config_only(folder, preset):
     return str(folder)
 
 
-def parts(found, stage="train"):
-    return {part.name: part for part in found.memory[stage]}
+def parts(estimate, stage="train"):
+    return {part.name: part for part in estimate.memory[stage]}
 
 
 @pytest.mark.parametrize("preset", LLAMAS)
@@ -62,9 +62,9 @@ def test_a_target_is_spread_only_if_it_must_be(tmp_path, preset, devices):
 
 def test_the_speculator_keeps_its_device_if_the_target_fits_the_others(tmp_path):
     target = TargetSettings(name=config_only(tmp_path, "llama-3.3-70b"))
-    found = needs(Config(target=target, assume=AssumeSettings(ranks=1, devices=4)), "run")
+    estimate = needs(Config(target=target, assume=AssumeSettings(ranks=1, devices=4)), "run")
     for stage, devices in ("train", 4), ("evaluate", 3):
-        assert parts(found, stage)["Target's weights"].others == pytest.approx(2 * 68.45e9 / devices, rel=0.02)
+        assert parts(estimate, stage)["Target's weights"].others == pytest.approx(2 * 68.45e9 / devices, rel=0.02)
 
 
 def test_training_holds_what_the_data_stage_of_its_process_left(source, prompts, tmp_path):

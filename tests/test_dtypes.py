@@ -8,7 +8,7 @@ import tiny
 import torch
 from torch import nn
 
-from foredraft import stages
+from foredraft import pipeline, stages
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.speedups import apply
@@ -42,7 +42,7 @@ def test_a_stored_run_goes_on_in_its_dtype(source, prompts, tmp_path, monkeypatc
     config = tiny.config(source, tmp_path, prompts, steps=2, dtype="auto")
     config.data.dtype = "auto"
     for fast in "float32", "bfloat16":
-        monkeypatch.setattr(stages, "choose_dtype", lambda name, _, fast=fast: fast if name == "auto" else name)
+        monkeypatch.setattr(pipeline, "choose_dtype", lambda name, _, fast=fast: fast if name == "auto" else name)
         stages.train(config)
         stamped = json.loads((tmp_path / "train/settings.json").read_text())
         assert stamped["data.dtype"] == stamped["train.dtype"] == "float32"

@@ -24,10 +24,11 @@ TEXTS = [request.prompt for request in tiny.requests(6)]
 EXACT = {"atol": 0, "rtol": 0} if tiny.DEVICE.type == "cpu" else {}
 
 
-def make(verifier, taps=(2, 4, 5), identity="a", answers="a", memory_gb=0.0, again=False, cache=None):
+def make(verifier, taps=(2, 4, 5), identity="a", answers="a", memory_gb=0.0, revisits=False, cache=None):
     verifier.configure(DecodeSettings(), taps)
     settings = TrainSettings(memory_gb=memory_gb, cache=cache and str(cache))
-    return Features(verifier, {"weights": identity}, Path(answers), settings, again)
+    corpus = SimpleNamespace(folder=Path(answers), shards=1)
+    return Features(verifier, {"weights": identity}, corpus, settings, revisits)
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_texts_read_together_equal_texts_read_alone(verifier, monkeypatch):
 
 @pytest.mark.parametrize("taps", [(2, 4, 5), (9,), (0, 8, 9)])
 def test_kept_and_cached_states_are_the_targets_own(verifier, read, tmp_path, taps):
-    kept, cached = make(verifier, taps, memory_gb=1, again=True), make(verifier, taps, cache=tmp_path)
+    kept, cached = make(verifier, taps, memory_gb=1, revisits=True), make(verifier, taps, cache=tmp_path)
     expected = [verifier.features(text) for text in TEXTS]
     torch.testing.assert_close((kept(TEXTS), cached(TEXTS)), (expected, expected), **EXACT)
     read.clear()
@@ -56,7 +57,7 @@ def test_kept_and_cached_states_are_the_targets_own(verifier, read, tmp_path, ta
 
 
 def test_memory_holds_no_more_than_it_is_given_however_much_data_there_is(verifier):
-    kept = make(verifier, memory_gb=2e-5, again=True)
+    kept = make(verifier, memory_gb=2e-5, revisits=True)
     kept([request.prompt for request in tiny.requests(30)])
     held = sum(state.untyped_storage().nbytes() for states in kept.memory.texts.values() for state in states.values())
     assert 1e4 < held <= 2e4
@@ -143,8 +144,8 @@ def test_stored_states_that_are_damaged_or_gone_are_computed(source, verifier, p
     text, opened = (corpus[0].prompt + corpus[0].answer)[:-1], make(verifier, answers=corpus.folder)
     (path,) = (corpus.folder / "states").iterdir()
     path.write_bytes(path.read_bytes()[:-9])
-    found = opened([text]) + make(verifier, answers=corpus.folder)([text])
-    torch.testing.assert_close(found, [verifier.features(text)] * 2, **EXACT)
+    computed = opened([text]) + make(verifier, answers=corpus.folder)([text])
+    torch.testing.assert_close(computed, [verifier.features(text)] * 2, **EXACT)
 
 
 def test_the_stored_states_keep_to_their_room(source, prompts, tmp_path):

@@ -45,9 +45,9 @@ def pair(source, weight):
 
 def gradients(model, loss):
     loss.backward()
-    found = {name: each.grad for name, each in model.named_parameters()}
+    by_name = {name: each.grad for name, each in model.named_parameters()}
     model.zero_grad()
-    return found
+    return by_name
 
 
 def next_token_loss(model, samples):

@@ -93,8 +93,8 @@ def test_killed_again_and_again_a_run_ends_as_an_unbroken_one(small, tmp_path, r
                 Moment(random.randrange(3), random.choice([None, random.randrange(20000)])) for _ in range(ranks)
             ]
             ended = launch(ranks, die_at, moments, stage, broken)
-            assert -signal.SIGKILL in [each.status for each in ended], ended
-            assert not any("Traceback" in each.stderr for each in ended), ended
+            assert -signal.SIGKILL in [end.status for end in ended], ended
+            assert not any("Traceback" in end.stderr for end in ended), ended
             if (tmp_path / "b" / "drafter" / "model.safetensors").exists():
                 Checkpoint(str(tmp_path / "b" / "drafter")).read()
         assert len(tensors(tmp_path / "b")) > 10  # the kills did not all come before the work
@@ -142,7 +142,7 @@ def test_a_full_disk_gives_one_line_and_leaves_the_last_checkpoint_whole(small, 
     before, file = tensors(tmp_path), tmp_path / f"{full}.safetensors"
     files = files_in(tmp_path)
     ended = launch(ranks, on_a_full_disk, config, file.stat().st_size - 1000)
-    assert all(each.status == 1 and "Traceback" not in each.stderr for each in ended), ended
+    assert all(end.status == 1 and "Traceback" not in end.stderr for end in ended), ended
     assert ".safetensors cannot be written: " in ended[0].stderr.splitlines()[-1]
     kept = {name: tensor for name, tensor in before.items() if name.startswith(("train/state", full))}
     torch.testing.assert_close({name: tensors(tmp_path)[name] for name in kept}, kept, atol=0, rtol=0)

@@ -45,13 +45,13 @@ def troubled(config, stop_after=None):
     """The second step has a NaN in one pass."""
     step, packed, spoiled = Trainer.step, Feed.packed, []
 
-    def watched(trainer, groups):
-        spoiled[:] = groups[1:2] if trainer.progress.step == 1 else []
-        return step(trainer, groups)
+    def watched(trainer, batches):
+        spoiled[:] = batches[1:2] if trainer.progress.step == 1 else []
+        return step(trainer, batches)
 
-    def poisoned(feed, group):
-        rows = packed(feed, group)
-        return replace(rows, taps=rows.taps * torch.nan) if group in spoiled else rows
+    def poisoned(feed, batch):
+        rows = packed(feed, batch)
+        return replace(rows, taps=rows.taps * torch.nan) if batch in spoiled else rows
 
     with patch.object(Trainer, "step", watched), patch.object(Feed, "packed", poisoned):
         stopping(config, stop_after)
@@ -63,7 +63,7 @@ def test_two_ranks_match_one_process_through_a_nan_and_a_stop(source, prompts, t
     troubled(small(source, one, prompts, accumulation=4, optimizer=optimizer))
     config = small(source, two, prompts, accumulation=2, optimizer=optimizer, strategy=strategy)
     ended = launch(2, troubled, config, 3)
-    assert [each.status for each in ended] == [143, 143], ended
+    assert [end.status for end in ended] == [143, 143], ended
     succeed(2, troubled, config)
     # Orthogonalising magnifies the last bits of a sum.
     torch.testing.assert_close(tensors(two), tensors(one), **CLOSE | ({"atol": 1e-3} if optimizer == "muon" else {}))
@@ -197,14 +197,14 @@ def failing(config, culprit, owner, name):
 )
 def test_a_failure_on_one_rank_ends_the_other_with_one_line(source, prompts, tmp_path, culprit, owner, name):
     ended = launch(2, failing, small(source, tmp_path, prompts), culprit, owner, name)
-    assert [each.status for each in ended] == [1, 1]
+    assert [end.status for end in ended] == [1, 1]
     assert ended[culprit].stderr.endswith("foredraft: the cause\n")
     assert "foredraft: another rank has stopped" in ended[1 - culprit].stderr.splitlines()[-1]
-    assert not any("Traceback" in each.stderr for each in ended)
+    assert not any("Traceback" in end.stderr for end in ended)
 
 
 def on_its_own_disk(config):
-    ranks.SIGHT_SECONDS = 0
+    ranks.VISIBILITY_SECONDS = 0
     stages.train(replace(config, out=str(Path(config.out, str(rank())))))
 
 
@@ -228,3 +228,15 @@ def test_evaluation_on_two_ranks_gives_the_figures_and_answers_of_one(source, pr
     assert (two["ranks"], two["prompts"], two["sweep"]) == (2, 5, one["sweep"])
     assert two["modes"]["sd"]["tokens_per_round"] == one["modes"]["sd"]["tokens_per_round"]
     assert len({(tmp_path / name / "generations.jsonl").read_text() for name in ("one", "two")}) == 1
+
+
+def test_two_ranks_grow_a_run_as_one_process_does(source, prompts, tmp_path):
+    def phases(name, **train):
+        first, second = (small(source, tmp_path / name, prompts, steps=n, optimizer="adamw", **train) for n in (2, 4))
+        first.data.limit = 10
+        return [first, second]
+
+    sweep(phases("one", accumulation=2))
+    succeed(2, sweep, phases("two", strategy="fsdp"))
+    torch.testing.assert_close(tensors(tmp_path / "two"), tensors(tmp_path / "one"), **CLOSE)
+    assert len(logged(tmp_path / "two", "loss")) == 4

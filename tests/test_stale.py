@@ -135,13 +135,13 @@ def test_a_drafter_is_measured_on_a_fine_tune_adapted_to_it_and_compared(trained
 
     for target, runs in (tuned, ["out"]), (None, ["out", "adapted"]):
         compare = CompareSettings(runs=[str(tmp_path / run) for run in runs])
-        found = study.compare(replace(named(trained, target), compare=compare, out=str(tmp_path / "compared")))
-        assert [(row["target"], row["arm"]) for row in found["rows"]] == [
+        comparison = study.compare(replace(named(trained, target), compare=compare, out=str(tmp_path / "compared")))
+        assert [(row["target"], row["arm"]) for row in comparison["rows"]] == [
             (str(each), run) for each in (base, tuned) for run in runs
         ]
         # The speed that lies beside the first drafter is of the fine-tune.
-        assert ["sd_speed" in row for row in found["rows"] if row["arm"] == "out"] == [False, True]
-        assert format_comparison(found).count(str(base)) > 1
+        assert ["sd_speed" in row for row in comparison["rows"] if row["arm"] == "out"] == [False, True]
+        assert format_comparison(comparison).count(str(base)) > 1
     assert len(json.loads((tmp_path / "compared/earlier/1/comparison.json").read_text())["rows"]) == 2
 
 
@@ -159,16 +159,16 @@ def test_a_run_goes_on_after_its_target_has_moved(trained, tmp_path, monkeypatch
 
 def test_a_stage_that_another_run_finished_meanwhile_is_not_claimed(source, prompts, tmp_path, monkeypatch):
     ours, finish = small(source, tmp_path, prompts), DataStage.finish
-    theirs = small(source, tmp_path, prompts, steps=1)
+    theirs = small(source, tmp_path, prompts, steps=3)
     theirs.data.folder = str(tmp_path / "their-answers")
 
-    def let_them_overtake(plan):
+    def let_them_overtake(stage):
         monkeypatch.undo()
         stages.train(theirs)
-        finish(plan)
+        finish(stage)
 
     monkeypatch.setattr(DataStage, "finish", let_them_overtake)
-    with pytest.raises(ForedraftError, match=r"made with train\.steps=1, not 2"):
+    with pytest.raises(ForedraftError, match=r"made with train\.steps=3, not 2"):
         stages.train(ours)
 
 

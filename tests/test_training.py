@@ -1,5 +1,4 @@
 import json
-import logging
 import os
 import signal
 import stat
@@ -15,11 +14,12 @@ from safetensors.torch import load_file, save_file
 from foredraft import stages
 from foredraft.data.corpus import Corpus
 from foredraft.data.settings import ServerSettings
-from foredraft.models.common import files
+from foredraft.models.common import files, stamps
 from foredraft.models.drafter import drafter_settings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.models.settings import DrafterSettings
+from foredraft.pipeline import Pipeline
 from foredraft.train import tracking
 from foredraft.train.feed import Feed
 from foredraft.train.settings import ObjectiveSettings
@@ -39,8 +39,8 @@ def log(out, key):
 def after_step(monkeypatch, number, act):
     step = Trainer.step
 
-    def watched(trainer, groups):
-        figures = step(trainer, groups)
+    def watched(trainer, batches):
+        figures = step(trainer, batches)
         if trainer.progress.step == number:
             act()
         return figures
@@ -132,14 +132,14 @@ def test_validation_foresees_the_noise_only_of_answers_sampled_here(source, tmp_
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "a", "response": "bc"}))
     config = tiny.config(source, tmp_path / "out", str(tmp_path / "a.jsonl"))
     config.data = replace(config.data, temperature=0.7, **data)
-    assert stages._Pipeline(config).plan_training().decoding.temperature == temperature
+    assert Pipeline(config).train_stage().decoding.temperature == temperature
 
 
 def poison(monkeypatch, calls):
     packed, counter = Feed.packed, iter(range(1, 100))
 
-    def poisoned(feed, group):
-        rows = packed(feed, group)
+    def poisoned(feed, batch):
+        rows = packed(feed, batch)
         if next(counter) in calls:
             rows.taps[3, 0] = torch.nan
         return rows
@@ -177,15 +177,15 @@ def test_few_distinct_tokens_still_fill_the_vocabulary(source, prompts, verifier
     config = tiny.config(source, tmp_path, prompts)
     feed = Feed(Corpus.open(stages.data(config)), verifier, config.train, 0, 1)
     monkeypatch.setattr(Corpus, "token_counts", lambda *_: torch.tensor([6, 4, 6]).bincount(minlength=8).numpy())
-    assert feed.frequent_tokens(8, 4).tolist() == [0, 1, 4, 6]
+    assert feed.draft_vocabulary(8, 4).tolist() == [0, 1, 4, 6]
 
 
 def test_other_settings_and_foreign_folders_are_refused(source, prompts, tmp_path):
     weights = stages.train(tiny.config(source, tmp_path / "a", prompts)) / "model.safetensors"
     written = weights.stat().st_mtime_ns
     stages.train(tiny.config(source, tmp_path / "a", prompts))
-    with pytest.raises(ForedraftError, match=r"train\.steps=6, not 7"):
-        stages.train(tiny.config(source, tmp_path / "a", prompts, steps=7))
+    with pytest.raises(ForedraftError, match=r"train\.steps=6, not 5"):
+        stages.train(tiny.config(source, tmp_path / "a", prompts, steps=5))
     assert weights.stat().st_mtime_ns == written
     files.write_json(tmp_path / "b" / "drafter" / "config.json", {})
     with pytest.raises(ForedraftError, match="did not write"):
@@ -198,17 +198,17 @@ def test_any_change_to_a_dict_is_a_change_of_settings(tmp_path, release):
     for then in ropes:
         (tmp_path / "summary.json").unlink(missing_ok=True)
         if release == "this":
-            files.stamp(tmp_path, {"drafter": {"rope": then}})
+            stamps.write_stamp(tmp_path, {"drafter": {"rope": then}})
         else:
             files.write_json(tmp_path / "settings.json", files.flatten({"drafter": {"rope": then}}))
         files.write_json(tmp_path / "summary.json", {})  # finished, and its large state deleted
-        files.check_stamp(tmp_path, {"drafter": {"rope": then}})
+        stamps.check_stamp(tmp_path, {"drafter": {"rope": then}})
         for now in (rope for rope in [*ropes, {}] if rope != then):
             with pytest.raises(ForedraftError, match=r"drafter\.rope="):
-                files.check_stamp(tmp_path, {"drafter": {"rope": now}})
+                stamps.check_stamp(tmp_path, {"drafter": {"rope": now}})
 
 
-def test_a_run_of_the_first_release_goes_on_with_a_warning(source, prompts, tmp_path, monkeypatch, caplog):
+def test_a_key_that_is_newer_than_a_run_must_be_off_or_at_its_default(source, prompts, tmp_path, monkeypatch):
     config, stamp = tiny.config(source, tmp_path, prompts, steps=2), tmp_path / "train" / "settings.json"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         after_step(patch, 2, crash)
@@ -218,9 +218,8 @@ def test_a_run_of_the_first_release_goes_on_with_a_warning(source, prompts, tmp_
     with pytest.raises(ForedraftError, match=r"drafter\.qk_norm=False, not True"):
         stages.train(replace(config, drafter=drafter_settings("eagle3", vocabulary=28, qk_norm=True)))
     config.objective.vocabulary = None
-    monkeypatch.setattr(logging.getLogger("foredraft"), "propagate", True)  # a command turns it off
     stages.train(config)
-    assert "was begun by Foredraft 0.1" in caplog.text and list(log(tmp_path, "loss")) == [1, 2]
+    assert list(log(tmp_path, "loss")) == [1, 2]
 
 
 def test_a_checkpoint_holds_the_resolved_config_without_secrets(source, prompts, tmp_path):

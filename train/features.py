@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from foredraft.data.corpus import Corpus
 from foredraft.data.states import StateReader, States
 from foredraft.inference.verifier import Verifier
 from foredraft.models.common.files import atomic
@@ -26,7 +27,7 @@ from foredraft.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-BATCH_BYTES = 2**28  # of keys and values, so that the smaller the target, the more texts share its launches
+BATCH_BYTES = 2**28  # of keys and values, so that a smaller target reads more texts in a batch
 
 
 @dataclass
@@ -34,6 +35,11 @@ class _Memory:
     owner: tuple[str, Path] | None = None
     texts: dict[str, States] = field(default_factory=dict)
     used: int = 0
+
+    def claim(self, owner: tuple[str, Path]) -> None:
+        """Drops the states of another target or data folder."""
+        if owner != self.owner:
+            self.owner, self.texts, self.used = owner, {}, 0
 
 
 _shared: ContextVar[_Memory | None] = ContextVar("shared", default=None)
@@ -51,42 +57,58 @@ def sweep() -> Iterator[None]:
 
 class Features:
     def __init__(
-        self, verifier: Verifier, identity: dict[str, Any] | None, answers: Path, settings: TrainSettings, again: bool
+        self,
+        verifier: Verifier,
+        identity: dict[str, Any] | None,
+        corpus: Corpus,
+        settings: TrainSettings,
+        revisits: bool,
     ) -> None:
-        """`identity` is the target's. `again` says whether this run comes back to a text of its `answers`."""
-        self.verifier, self.taps = verifier, [str(tap) for tap in sorted(verifier.taps)]
+        """`identity` is the target's. `revisits` says whether this run comes back to a text of the `corpus`."""
+        self.verifier = verifier
+        self.taps = [str(tap) for tap in sorted(verifier.taps)]
         self.last = str(verifier.target.layers + 1)
-        self.stored = StateReader(answers, {self.last, *self.taps})
+        self.needed = {self.last, *self.taps}
+        self.stored = StateReader(corpus, self.needed)
         target = json.dumps([identity, str(verifier.target.dtype)], sort_keys=True)
         shared = _shared.get() if identity else None
-        self.memory, self.room = shared or _Memory(), settings.memory_gb * 1e9 if again or shared else 0
-        if self.memory.owner != (owner := (target, answers.resolve())):
-            self.memory.owner, self.memory.texts, self.memory.used = owner, {}, 0
-        key = _digest(f"{target} {self.taps}".encode())
-        self.folder = Path(settings.cache).expanduser() / key if settings.cache and identity else None
+        self.memory = shared or _Memory()
+        self.memory.claim(owner=(target, corpus.folder.resolve()))
+        self.max_bytes = settings.memory_gb * 1e9 if revisits or shared else 0
+        subfolder = _digest(f"{target} {self.taps}".encode())
+        self.folder = Path(settings.cache).expanduser() / subfolder if settings.cache and identity else None
 
     def __call__(self, texts: Sequence[list[int]]) -> list[tuple[Tensor, Tensor]]:
         """For each text, the normed last state and the taps at every position."""
-        names, target = [_name(text) for text in texts], self.verifier.target
-        found = {name: states for name, text in zip(names, texts, strict=True) if (states := self._find(name, text))}
-        missing = {name: text for name, text in zip(names, texts, strict=True) if name not in found}
-        for name, states in self._run(missing):
-            found[name] = states
-            self._keep(name, states)
-        moved = (
-            {tap: found[name][tap].to(target.device, target.dtype) for tap in {self.last, *self.taps}} for name in names
-        )
-        return [(states[self.last], torch.cat([states[tap] for tap in self.taps], -1)) for states in moved]
+        keys = [_key(text) for text in texts]
+        known: dict[str, States] = {}
+        missing: dict[str, list[int]] = {}
+        for key, text in zip(keys, texts, strict=True):
+            if states := self._find(key, text):
+                known[key] = states
+            else:
+                missing[key] = text
+        for key, states in self._run(missing):
+            known[key] = states
+            self._keep(key, states)
+        return [self._on_device(known[key]) for key in keys]
+
+    def _on_device(self, states: States) -> tuple[Tensor, Tensor]:
+        target = self.verifier.target
+        moved = {tap: states[tap].to(target.device, target.dtype) for tap in self.needed}
+        return moved[self.last], torch.cat([moved[tap] for tap in self.taps], -1)
 
     def make_room(self, texts: Iterable[list[int]]) -> None:
         """Say what the cache on disk takes for these texts, before any of it is written."""
         if self.folder is None:
             return
-        width = len({self.last, *self.taps}) * self.verifier.target.sizes.hidden * self.verifier.target.dtype.itemsize
+        token_bytes = len(self.needed) * self.verifier.target.sizes.hidden * self.verifier.target.dtype.itemsize
         total = needed = 0
         for text in (text for text in texts if text not in self.stored):
-            size = -(-(len(text) * width + 512) // 4096) * 4096  # with its header, in whole blocks
-            total, needed = total + size, needed + size * (not self._path(_name(text)).exists())
+            size = -(-(len(text) * token_bytes + 512) // 4096) * 4096  # with its header, in whole blocks
+            total += size
+            if not self._path(_key(text)).exists():
+                needed += size
         with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(self.folder).free
@@ -99,45 +121,48 @@ class Features:
                 f"the {free / 1e9:.2f} GB free: choose another disk, or set train.cache=null"
             )
 
-    def _find(self, name: str, text: list[int]) -> States | None:
+    def _find(self, key: str, text: list[int]) -> States | None:
         if text in self.stored:
             with suppress(ForedraftError):  # the run that they belong to may have finished, and deleted them
                 return self.stored[text]
-        states = self.memory.texts.get(name, {})
-        if states.keys() >= {self.last, *self.taps}:
+        states = self.memory.texts.get(key, {})
+        if states.keys() >= self.needed:
             return states
         if self.folder:
             with suppress(OSError, SafetensorError):  # what is absent or damaged is made again
-                return load_file(self._path(name))
+                return load_file(self._path(key))
         return None
 
     def _run(self, texts: dict[str, list[int]]) -> Iterator[tuple[str, States]]:
         """On a CPU each text runs alone: that is as fast, and its bits do not depend on what else is missing."""
         verifier = self.verifier
         tokens = 0 if verifier.device.type == "cpu" else BATCH_BYTES // verifier.target.kv_bytes_per_token
-        names = sorted(texts, key=lambda name: -len(texts[name]))
-        while names:
-            count = max(1, tokens // len(texts[names[0]]))
-            batch, names = names[:count], names[count:]
-            for name, (state, taps) in zip(batch, verifier.read([texts[n] for n in batch]), strict=True):
-                yield name, dict(zip(self.taps, taps.chunk(len(self.taps), -1), strict=True)) | {self.last: state}
+        keys = sorted(texts, key=lambda key: -len(texts[key]))
+        while keys:
+            count = max(1, tokens // len(texts[keys[0]]))
+            batch, keys = keys[:count], keys[count:]
+            outputs = verifier.read([texts[key] for key in batch])
+            for key, (last_state, taps) in zip(batch, outputs, strict=True):
+                by_tap = dict(zip(self.taps, taps.chunk(len(self.taps), -1), strict=True))
+                yield key, by_tap | {self.last: last_state}
 
-    def _keep(self, name: str, states: States) -> None:
-        kept = self.memory.texts.get(name, {})
+    def _keep(self, key: str, states: States) -> None:
+        kept = self.memory.texts.get(key, {})
         size = sum(state.nbytes for tap, state in states.items() if tap not in kept)
-        fits = self.memory.used + size <= self.room
+        fits = self.memory.used + size <= self.max_bytes
         if fits or self.folder:
             states = {tap: state.contiguous().to("cpu", copy=state.is_cpu) for tap, state in states.items()}
         if fits:
-            self.memory.texts[name], self.memory.used = states | kept, self.memory.used + size
-        if self.folder and states[self.last].isfinite().all():  # a passing fault must not outlast the run
-            path = self._path(name)
+            self.memory.texts[key] = states | kept
+            self.memory.used += size
+        if self.folder and states[self.last].isfinite().all():  # a transient NaN must not be stored
+            path = self._path(key)
             with self._writing(), FileLock(path.with_name(".lock")), atomic(path) as partial:
                 save_file(states, partial)
 
-    def _path(self, name: str) -> Path:
+    def _path(self, key: str) -> Path:
         assert self.folder
-        return self.folder / name[:2] / f"{name}.safetensors"
+        return self.folder / key[:2] / f"{key}.safetensors"
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -147,7 +172,7 @@ class Features:
             raise ForedraftError(f"train.cache: {self.folder} cannot be written: {first_line(error)}") from error
 
 
-def _name(text: list[int]) -> str:
+def _key(text: list[int]) -> str:
     return _digest(np.array(text, np.int32).tobytes())
 
 

@@ -1,5 +1,6 @@
 """The batches of a run, in an order that follows from the seed alone, with the target run online."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count, islice
@@ -14,42 +15,55 @@ from foredraft.data.corpus import Corpus, Sample
 from foredraft.data.packing import Packed, fill, pack
 from foredraft.inference.verifier import Verifier
 from foredraft.train.features import Features
+from foredraft.train.phases import Phase
 from foredraft.train.settings import TrainSettings
 
-PROMPT_END = 4  # rows, which open the assistant's turn and so always stand next to the answer
+PROMPT_END = 4  # rows that open the assistant's turn, which no gap may part from the answer
 
 
 class Order:
-    """Which samples each pass takes."""
+    """Which samples each pass takes, in the last of a run's `phases`."""
 
-    def __init__(self, corpus: Corpus, settings: TrainSettings, seed: int, ranks: int) -> None:
+    def __init__(
+        self, corpus: Corpus, settings: TrainSettings, seed: int, ranks: int, phases: Sequence[Phase] = ()
+    ) -> None:
         self.corpus, self.settings, self.seed = corpus, settings, seed
-        self.training, self.validation, _ = corpus.split(settings.validation_prompts, settings.test_prompts)
-        self.groups_a_step = ranks * settings.accumulation
-        self.epochs = [sum(1 for _ in self._epoch(epoch)) for epoch in range(settings.epochs)]
-        self.steps = settings.steps or -(-sum(self.epochs) // self.groups_a_step)
+        self.phases = list(phases) or [Phase(0, corpus.shards, {})]
+        # The first phase's data decides what is held out, so no sample changes sides when the run grows.
+        split = corpus.split(settings.validation_prompts, settings.test_prompts, self.phases[0].shards)
+        self.training, self.validation = split.training, split.validation
+        self.batches_a_step = ranks * settings.accumulation
+        self.first_step = self.phases[-1].first_step
+        # More epochs continue the order of batches. More data starts it again, with the count of epochs.
+        self.first_epoch_step = next(phase.first_step for phase in self.phases if phase.shards == corpus.shards)
+        self.epoch_batches = [sum(1 for _ in self._epoch(epoch)) for epoch in range(settings.epochs)]
+        self.steps = settings.steps or self.first_epoch_step + math.ceil(sum(self.epoch_batches) / self.batches_a_step)
 
     def _epoch(self, epoch: int) -> Iterator[list[int]]:
         order = np.random.default_rng([self.seed, epoch]).permutation(self.training)
         return fill(order, self.corpus.prompt_lengths + self.corpus.answer_lengths, self.settings.batch_tokens)
 
     def from_step(self, first: int) -> Iterator[list[list[int]]]:
-        """For each step, the groups of samples of all ranks. Every rank always has as many as the others."""
-        groups = islice((group for epoch in count() for group in self._epoch(epoch)), first * self.groups_a_step, None)
-        return (list(islice(groups, self.groups_a_step)) for _ in range(first, self.steps))
+        """For each step, the batches of all ranks, as indices of samples. Every rank always has as many."""
+        taken = (first - self.first_epoch_step) * self.batches_a_step
+        batches = islice(chain.from_iterable(map(self._epoch, count())), taken, None)
+        return (list(islice(batches, self.batches_a_step)) for _ in range(first, self.steps))
 
-    def anchors(self, groups: list[list[int]]) -> int:
-        return sum(int(self.corpus.answer_lengths[index]) - 1 for group in groups for index in group)
+    def anchors(self, batches: list[list[int]]) -> int:
+        return sum(int(self.corpus.answer_lengths[index]) - 1 for batch in batches for index in batch)
 
-    def packed(self, group: list[int]) -> Any:
+    def packed(self, batch: list[int]) -> Any:
         """What the model takes. One that holds the target takes the samples themselves."""
-        return [self.corpus[index] for index in group]
+        return [self.corpus[index] for index in batch]
 
-    def frequent_tokens(self, vocabulary: int, size: int | None, among: Tensor | None = None) -> Tensor:
-        """The ids that the training answers use most, ascending. Ties go to low ids, which BPE gives to common text."""
-        counts = self.corpus.token_counts(self.training, vocabulary)
-        ids = np.arange(vocabulary) if among is None else among.numpy()
-        return torch.from_numpy(np.sort(ids[np.argsort(-counts[ids], kind="stable")[:size]]))
+    def draft_vocabulary(self, vocabulary: int, size: int | None) -> Tensor:
+        """From the first phase's answers, so it stays when the run grows."""
+        first_phase = self.training[self.training < self.corpus.samples_in(self.phases[0].shards)]
+        return _most_frequent(self.corpus.token_counts(first_phase, vocabulary), np.arange(vocabulary), size)
+
+    def frequent_tokens(self, vocabulary: int, size: int | None, among: Tensor) -> Tensor:
+        """The ids `among` these that the training answers use most."""
+        return _most_frequent(self.corpus.token_counts(self.training, vocabulary), among.numpy(), size)
 
 
 class Feed(Order):
@@ -61,28 +75,39 @@ class Feed(Order):
         seed: int,
         ranks: int,
         identity: dict[str, Any] | None = None,
+        phases: Sequence[Phase] = (),
     ) -> None:
         """Only with the target's `identity` can its states outlast the run, on disk or in a sweep."""
-        super().__init__(corpus, settings, seed, ranks)
-        self.verifier, groups = verifier, self.steps * self.groups_a_step
-        self.features = Features(verifier, identity, corpus.folder, settings, again=groups > self.epochs[0])
-        self.features.make_room(_read(corpus[i]) for i in chain(self.validation, *islice(self._epoch(0), groups)))
+        super().__init__(corpus, settings, seed, ranks, phases)
+        self.verifier = verifier
+        batches = (self.steps - self.first_epoch_step) * self.batches_a_step
+        self.features = Features(verifier, identity, corpus, settings, revisits=batches > self.epoch_batches[0])
+        used = chain(self.validation, *islice(self._epoch(0), batches))
+        self.features.make_room(_target_input(corpus[index]) for index in used)
 
-    def packed(self, group: list[int]) -> Packed:
-        samples = super().packed(group)
-        packed = pack(samples, self.features([_read(sample) for sample in samples]))
-        return with_gaps(packed, samples, self.settings.position_gap, Random(repr((self.seed, group))))
+    def packed(self, batch: list[int]) -> Packed:
+        samples = super().packed(batch)
+        features = self.features([_target_input(sample) for sample in samples])
+        random = Random(repr((self.seed, batch)))
+        return with_gaps(pack(samples, features), samples, self.settings.position_gap, random)
 
 
 def with_gaps(packed: Packed, samples: Sequence[Sample], gap: int, random: Random) -> Packed:
     """Half the prompts seem longer than they are: their positions jump twice, each time by less than `gap`."""
-    jumps = [torch.zeros(rows, dtype=torch.long) for rows in packed.lengths]
-    for own, (prompt, _) in zip(jumps, samples, strict=True):
+    shifts = [torch.zeros(rows, dtype=torch.long) for rows in packed.lengths]
+    for shift, (prompt, _) in zip(shifts, samples, strict=True):
         if gap and len(prompt) > 1 + PROMPT_END and random.random() < 0.5:
             for _ in range(2):
-                own[random.randrange(1, len(prompt) - PROMPT_END) :] += random.randrange(gap)
-    return replace(packed, positions=packed.positions + torch.cat(jumps).to(packed.positions.device))
+                start = random.randrange(1, len(prompt) - PROMPT_END)
+                shift[start:] += random.randrange(gap)
+    return replace(packed, positions=packed.positions + torch.cat(shifts).to(packed.positions.device))
 
 
-def _read(sample: Sample) -> list[int]:
+def _most_frequent(counts: np.ndarray, ids: np.ndarray, size: int | None) -> Tensor:
+    """Ascending. Ties go to low ids, which BPE gives to common text."""
+    ranked = ids[np.argsort(-counts[ids], kind="stable")]
+    return torch.from_numpy(np.sort(ranked[:size]))
+
+
+def _target_input(sample: Sample) -> list[int]:
     return (sample.prompt + sample.answer)[:-1]

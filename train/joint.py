@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
-from foredraft.data.stage import answer_seed
+from foredraft.data.shards import answer_seed
 from foredraft.inference.auto.profile import Fitted, fit_profile
 from foredraft.inference.engine import Engine, make_request
 from foredraft.inference.loop import finished
@@ -24,13 +24,13 @@ from foredraft.models.common.files import atomic
 from foredraft.models.errors import require
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.models.source import Source
-from foredraft.train.objective.unroll import Unroll
+from foredraft.train.objective.interface import TrainingModel
 
 CHUNK_LOGITS = 2**26
 
 
 class JointSums(NamedTuple):
-    """Sums over the batch, as `Unrolled`'s."""
+    """Sums over the batch, as in `BatchSums`."""
 
     loss: Tensor  # the target's, plus the drafter's times its weight
     accepted: Tensor
@@ -41,7 +41,7 @@ class JointSums(NamedTuple):
 class Joint(nn.Module):
     """The target is transformers' own model, and lends the drafter its embedding and head."""
 
-    def __init__(self, unroll: Unroll, source: Source, weight: float) -> None:
+    def __init__(self, unroll: TrainingModel, source: Source, weight: float) -> None:
         super().__init__()
         with source.reading():
             self.target = AutoModelForCausalLM.from_pretrained(
@@ -67,18 +67,20 @@ class Joint(nn.Module):
         tokens = torch.cat([text[:-1] for text in texts])
         positions = torch.cat([torch.arange(len(text) - 1, device=head.device) for text in texts])
         with torch.autocast(head.device.type, dtype, enabled=dtype != torch.float32):
-            state = self.target.model(tokens[None], position_ids=positions[None], use_cache=False).last_hidden_state[0]
-        states = state.split([len(text) - 1 for text in texts])
+            output = self.target.model(tokens[None], position_ids=positions[None], use_cache=False)
+        states = output.last_hidden_state[0].split([len(text) - 1 for text in texts])
 
         rows = max(1, CHUNK_LOGITS // len(head))
-        answering = torch.cat([own[-len(sample.answer) :] for own, sample in zip(states, samples, strict=True)])
+        answer_states = torch.cat([state[-len(sample.answer) :] for state, sample in zip(states, samples, strict=True)])
         labels = torch.tensor([token for sample in samples for token in sample.answer], device=head.device)
-        parts = zip(answering.to(dtype).split(rows), labels.split(rows), strict=True)
-        own = torch.stack([checkpoint(_cross_entropy, head, *part, use_reentrant=False) for part in parts]).sum()
+        chunks = zip(answer_states.to(dtype).split(rows), labels.split(rows), strict=True)
+        losses = [checkpoint(_cross_entropy, head, *chunk, use_reentrant=False) for chunk in chunks]
+        target_loss = torch.stack(losses).sum()
 
         self.unroll.teacher_head = head.detach().to(dtype)
-        drafted = self.unroll(pack(samples, [(each.detach(), each) for each in states]))
-        return JointSums(own + self.weight * drafted.loss, drafted.accepted, drafted.passes, own.detach())
+        drafted = self.unroll(pack(samples, [(state.detach(), state) for state in states]))
+        loss = target_loss + self.weight * drafted.loss
+        return JointSums(loss, drafted.accepted, drafted.passes, target_loss.detach())
 
     def save_target(self, folder: Path) -> None:
         """In the dtype that it came in. The drafter is then the new target's."""
@@ -94,8 +96,8 @@ class Joint(nn.Module):
 
 def check_joint(drafter: DrafterSettings, source: Source) -> None:
     require(drafter.kind == "mtp", "train.joint", "true", "false, unless drafter=mtp")
-    whole = (drafter.vocabulary or math.inf) >= source.sizes.vocabulary
-    require(whole, "drafter.vocabulary", drafter.vocabulary, "null under train.joint, which shares the whole head")
+    full_head = (drafter.vocabulary or math.inf) >= source.sizes.vocabulary
+    require(full_head, "drafter.vocabulary", drafter.vocabulary, "null under train.joint, which shares the whole head")
     require(drafter.taps is None, "drafter.taps", drafter.taps, "null under train.joint, which reads the normed state")
     trainable = not source.fp8_block and source.family == source.config.model_type
     require(trainable, "train.joint", "true", f"false for {source.name}, which is quantised or needs its own code")
@@ -107,9 +109,9 @@ def validate_pair(
     """As `Validation`, but the new target first gives its own answers to the prompts."""
     with Engine(str(folder), replace(settings, mode="ar", batch_size=min(len(prompts), 16)), target) as engine:
         limit = settings.max_new_tokens
-        requests = [make_request(engine.source, each, limit, answer_seed(seed, each), "a prompt") for each in prompts]
+        requests = [make_request(engine.source, ids, limit, answer_seed(seed, ids), "a prompt") for ids in prompts]
         recordings = engine.record(finished(engine.run(requests)))
-        return fit_profile(engine.inline.drafter, recordings, settings)
+        return fit_profile(engine.drafter, recordings, settings)
 
 
 def _cross_entropy(head: Tensor, states: Tensor, labels: Tensor) -> Tensor:

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from foredraft.data.corpus import Corpus
-from foredraft.data.stage import DataStage
+from foredraft.data.corpus import Corpus, Split
+from foredraft.data.dataset import Dataset
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
-from foredraft.models.common.files import check_stamp, flatten, has_files, read_json, read_stamp, write_json
+from foredraft.models.common.files import flatten, has_files, read_json, write_json
 from foredraft.models.common.ranks import Ranks
+from foredraft.models.common.stamps import Stamp, check_stamp, mismatch, read_stamp, write_stamp
 from foredraft.models.drafter import TrainableDrafter, drafter_class, drafter_settings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint, save_drafter
@@ -22,11 +23,12 @@ from foredraft.models.formats.runtimes import overrides
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.train.feed import Feed, Order
 from foredraft.train.joint import Joint, check_joint, validate_pair
+from foredraft.train.objective.interface import TrainingModel
 from foredraft.train.objective.training_model import make_training_model
-from foredraft.train.objective.unroll import Unroll
 from foredraft.train.optim.strategies import Replicated, check_strategy, open_strategy
+from foredraft.train.phases import EPOCHS, GROWING_KEYS, STEPS, Phase, describe_growth, plan_phases
 from foredraft.train.settings import INCIDENTAL, ObjectiveSettings, TrainSettings, adapting_rate
-from foredraft.train.state import Progress, load_weights
+from foredraft.train.state import STATE, Progress, load_weights, read_progress, state_from_drafter
 from foredraft.train.tracking import plot_curves, wandb_run, without_secrets
 from foredraft.train.trainer import Trainer
 from foredraft.train.validation import Validation, validation_figures
@@ -36,7 +38,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class TrainStage:
-    data: DataStage
+    """Making it refuses whatever is wrong with the settings or with `out`."""
+
+    out: Path
+    dataset: Dataset
     drafter: DrafterSettings
     objective: ObjectiveSettings
     settings: TrainSettings
@@ -46,135 +51,196 @@ class TrainStage:
     config: dict[str, Any] = field(default_factory=dict)  # all settings, to be stored with the drafter
 
     def __post_init__(self) -> None:
+        self.source, self.folder = self.dataset.source, self.out / "train"
+        self.outputs = [self.out / "drafter", self.out / "target"] if self.settings.joint else [self.out / "drafter"]
         self.drafter = drafter_settings(**asdict(self.drafter))
         if self.init:
-            defaults = asdict(self.drafter.__class__()) | {"kind": DrafterSettings.kind}
-            given, stored = asdict(self.drafter), asdict(self.init.settings)
-            if unlike := {key: value for key, value in given.items() if value not in (defaults[key], stored.get(key))}:
-                wanted = overrides({key: stored.get(key) for key in unlike})
-                raise ForedraftError(f"init decides the drafter: in place of {overrides(unlike)}, set {wanted}")
-            self.drafter = self.init.settings
-            if self.settings.learning_rate is None:
-                self.settings = replace(self.settings, learning_rate=adapting_rate(self.data.source.sizes.hidden))
+            self._adopt(self.init)
         check_strategy(self.settings)
         if self.settings.joint:
-            check_joint(self.drafter, self.data.source)
-        self.seed = self.data.seed if self.settings.seed is None else self.settings.seed
+            check_joint(self.drafter, self.source)
+        self.seed = self.dataset.seed if self.settings.seed is None else self.settings.seed
         self.kind = drafter_class(self.drafter.kind)
-        self.taps = self.kind.choose_taps(self.drafter, self.data.source.layers)
+        self.taps = self.kind.choose_taps(self.drafter, self.source.layers)
+        self.progress = Progress()  # as last saved
+        self.phases: list[Phase] = []  # the last is the one asked for
+        self.finished()
 
-    def stamp(self) -> dict[str, Any]:
-        """All that the trained weights depend on."""
+    def _adopt(self, init: Checkpoint) -> None:
+        defaults = asdict(type(self.drafter)()) | {"kind": DrafterSettings.kind}
+        given, stored = asdict(self.drafter), asdict(init.settings)
+        if conflicts := {key: value for key, value in given.items() if value not in (defaults[key], stored.get(key))}:
+            wanted = overrides({key: stored.get(key) for key in conflicts})
+            raise ForedraftError(f"init decides the drafter: in place of {overrides(conflicts)}, set {wanted}")
+        self.drafter = init.settings
+        if self.settings.learning_rate is None:
+            self.settings = replace(self.settings, learning_rate=adapting_rate(self.source.sizes.hidden))
+
+    def stamp(self) -> Stamp:
+        """All that the trained weights depend on, but for how the run grew."""
         train = {key: value for key, value in asdict(self.settings).items() if key not in INCIDENTAL}
         del train["scratch_learning_rate"]
         train["learning_rate"] = self.settings.peak_rate
         train["accumulation (times ranks)"] = train.pop("accumulation") * self.ranks
-        return self.data.stamp() | {
+        return self.dataset.stamp() | {
             "drafter": asdict(self.drafter),
             "objective": asdict(replace(self.objective, k=self.k)),
             "train": train,
             "init (weights)": self.init and self.init.digest,
-            "seed": self.data.seed,
+            "seed": self.dataset.seed,
         }
-
-    def check(self, out: Path) -> None:
-        defaults = {"drafter": type(self.drafter), "objective": ObjectiveSettings, "train": TrainSettings}
-        check_stamp(out / "train", self.stamp(), {key: asdict(section()) for key, section in defaults.items()})
-        stopped = (out / "train" / "state.safetensors").exists() and not (out / "train" / "summary.json").exists()
-        if stopped and "train.position_gap" not in read_json(out / "train" / "settings.json"):
-            log.warning("%s was begun by Foredraft 0.1, and goes on with today's objective and position gaps", out)
-        for folder in [out / "drafter", out / "target"] if self.settings.joint else [out / "drafter"]:
-            if has_files(folder) and not has_files(out / "train"):
-                raise ForedraftError(f"{folder} holds files that this run did not write: change out")
-        if (out / "train" / "summary.json").exists():
-            self.open_result(out)
-
-    def open_result(self, out: Path) -> Checkpoint:
-        """The drafter of a finished run, if it is whole and is that run's."""
-        folders = [out / "train", out / "drafter", *([out / "target"] if self.settings.joint else [])]
-        advice = f"To train it again, delete {' and '.join(str(folder) for folder in folders if folder.exists())}"
-        if gone := [folder for folder in folders if not has_files(folder)]:
-            raise ForedraftError(f"{gone[0]} is gone. {advice}")
-        target = str(out / "target") if self.settings.joint else self.data.source.name
-        try:
-            drafter = Checkpoint(str(out / "drafter"), target)
-        except ForedraftError as error:
-            raise ForedraftError(f"{error}. {advice}") from error
-        stamped, recipe = read_stamp(out / "train"), flatten(drafter.recipe, levels=1)
-        if drafter.target_changed or not recipe or any(stamped.get(key, each) != each for key, each in recipe.items()):
-            raise ForedraftError(f"{out / 'drafter'} is not the drafter that this run trained for {target}. {advice}")
-        return drafter
 
     @property
     def recipe(self) -> dict[str, Any]:
         versions = {package: version(package) for package in ("foredraft", "torch", "transformers", "accelerate")}
-        return self.stamp() | {"versions": versions, "config": without_secrets(self.config)}
+        growth = {"growth": describe_growth(self.phases)} if self.grown else {}
+        return self.stamp() | growth | {"versions": versions, "config": without_secrets(self.config)}
+
+    @property
+    def grown(self) -> bool:
+        """Whether the run has grown, or is about to."""
+        return len(self.phases) > 1
+
+    @property
+    def _begins_phase(self) -> bool:
+        return self.grown and self.phases[-1].first_step == self.progress.step
 
     @property
     def decoding(self) -> DecodeSettings:
-        """How validation decodes. The drafter can foresee the noise only of answers that were sampled here."""
-        data = self.data.settings
-        return DecodeSettings(k=self.k, temperature=data.temperature * (data.local and "file" not in data.answerers))
+        """How validation decodes."""
+        return DecodeSettings(k=self.k, temperature=self.dataset.replay_temperature)
 
-    def run(self, out: Path, corpus: Corpus, load: Callable[[], Verifier], ranks: Ranks) -> None:
+    def finished(self) -> bool:
+        """Reads `out` anew, and refuses work there that this run can neither reuse nor go on from."""
+        sections = {"drafter": type(self.drafter), "objective": ObjectiveSettings, "train": TrainSettings}
+        defaults = {name: asdict(section()) for name, section in sections.items()}
+        check_stamp(self.folder, self.stamp(), defaults, ignored=GROWING_KEYS)
+        self.progress = read_progress(self.folder)
+        stamped, asked = read_stamp(self.folder), flatten(self.stamp(), levels=1)
+        self.phases = plan_phases(self.folder, stamped, asked, self.dataset, self.progress.phases, self.progress.step)
+        for folder in self.outputs:
+            if has_files(folder) and not has_files(self.folder):
+                raise ForedraftError(f"{folder} holds files that this run did not write: change out")
+        summary = self.folder / "summary.json"
+        if not summary.exists() or read_json(summary)["step"] != self.progress.step:  # that of an earlier phase
+            return False
+        self.open_result()
+        if self._begins_phase and self.settings.joint and not (self.folder / STATE).exists():
+            raise ForedraftError(f"{self.folder / STATE} is gone, and train.joint cannot grow without it: change out")
+        return not self._begins_phase
+
+    def open_result(self) -> Checkpoint:
+        """The drafter of a finished run, if it is intact and is that run's."""
+        folders, checkpoint = [self.folder, *self.outputs], self.out / "drafter"
+        advice = f"To train it again, delete {' and '.join(str(folder) for folder in folders if folder.exists())}"
+        if gone := [folder for folder in folders if not has_files(folder)]:
+            raise ForedraftError(f"{gone[0]} is gone. {advice}")
+        target = str(self.out / "target") if self.settings.joint else self.source.name
+        try:
+            drafter = Checkpoint(str(checkpoint), target)
+        except ForedraftError as error:
+            raise ForedraftError(f"{error}. {advice}") from error
+        # The best drafter may be of any phase, and has that phase's recipe.
+        stamps = [read_stamp(self.folder) | phase.settings for phase in self.phases]
+        recipe = flatten(drafter.recipe, levels=1)
+        ours = any(all(stamp.get(key, value) == value for key, value in recipe.items()) for stamp in stamps)
+        if drafter.target_changed or not recipe or not ours:
+            raise ForedraftError(f"{checkpoint} is not the drafter that this run trained for {target}. {advice}")
+        return drafter
+
+    def split(self, corpus: Corpus) -> Split:
+        return corpus.split(self.settings.validation_prompts, self.settings.test_prompts, self.phases[0].shards)
+
+    def _order(self, corpus: Corpus) -> Order:
+        return Order(corpus, self.settings, self.seed, self.ranks, self.phases)
+
+    def begin(self) -> None:
+        write_stamp(self.folder, self.stamp())
+        if self._begins_phase and not (self.folder / STATE).exists():
+            log.warning("%s is gone: the run grows from its drafter, with a new optimiser", self.folder / STATE)
+            state_from_drafter(self.folder / STATE, self.out / "drafter", self.progress)
+
+    def run(self, load: Callable[[], Verifier], ranks: Ranks) -> None:
+        corpus = self.dataset.open()
+        if self._begins_phase:
+            self._check_longer(corpus)
         with (
             open_strategy(self.settings, ranks) as strategy,
-            wandb_run(strategy.accelerator, self.settings.wandb, self.recipe, out / "train"),
+            wandb_run(strategy.accelerator, self.settings.wandb, self.recipe, self.folder),
         ):
             if self.settings.joint:
-                progress = self._train_jointly(out, corpus, strategy)
+                self.progress = self._train_jointly(corpus, strategy)
             else:
-                progress = self._train(out, corpus, load(), strategy)
-        if ranks.first:
-            plot_curves(out / "train" / "log.jsonl")
-            write_json(out / "train" / "summary.json", asdict(progress))
+                self.progress = self._train(corpus, load(), strategy)
 
-    def _train(self, out: Path, corpus: Corpus, verifier: Verifier, strategy: Replicated) -> Progress:
+    def finish(self) -> None:
+        plot_curves(self.folder / "log.jsonl")
+        write_json(self.folder / "summary.json", asdict(self.progress))
+        if self.grown and (step := self.open_result().figures["step"]) <= self.phases[-1].first_step:
+            log.warning("Growing gave no better drafter in validation, so that of step %d stays", step)
+
+    def _check_longer(self, corpus: Corpus) -> None:
+        """On the same data a new phase must end later. To compare epochs with steps takes that data."""
+        *earlier_phases, phase = self.phases
+        earlier = earlier_phases[-1].settings
+        if earlier_phases[-1].shards != phase.shards:
+            return
+        settings = replace(self.settings, epochs=earlier[EPOCHS], steps=earlier[STEPS])
+        planned = Order(corpus, settings, self.seed, self.ranks, earlier_phases).steps
+        if (steps := self._order(corpus).steps) <= planned:
+            key = EPOCHS if earlier[STEPS] == phase.settings[STEPS] else STEPS
+            advice = f"that gives {steps} steps, and to grow the run needs more than {planned}"
+            raise mismatch(self.folder, key, earlier[key], phase.settings[key], advice)
+
+    def _train(self, corpus: Corpus, verifier: Verifier, strategy: Replicated) -> Progress:
         verifier.configure(self.decoding, self.taps)
-        feed = Feed(corpus, verifier, self.settings, self.seed, self.ranks, self.data.source.identity())
-        validation = Validation(feed, self.decoding, self.data.seed) if strategy.ranks.first else None
+        feed = Feed(corpus, verifier, self.settings, self.seed, self.ranks, self.source.identity(), self.phases)
+        validation = Validation(feed, self.decoding, self.dataset.seed) if strategy.ranks.first else None
         strategy.ranks.wait()
-        trainer = Trainer(self._unroll(feed), feed, validation, strategy, out, self.recipe)
+        trainer = Trainer(self._model(feed), feed, validation, strategy, self.out, self.recipe)
         trainer.run(validate_first=self.init is not None)
         return trainer.progress
 
-    def _train_jointly(self, out: Path, corpus: Corpus, strategy: Replicated) -> Progress:
-        """The pair that is kept is the last step's, read back from the state, where it is whole."""
-        feed = Order(corpus, self.settings, self.seed, self.ranks)
-        trainer = Trainer(self._joint(feed), feed, None, strategy, out, self.recipe)
+    def _train_jointly(self, corpus: Corpus, strategy: Replicated) -> Progress:
+        order = self._order(corpus)
+        trainer = Trainer(self._joint(order), order, None, strategy, self.out, self.recipe)
         trainer.run(validate_first=False)
         trainer.release()
         if strategy.ranks.first:
-            load_weights(trainer.state, pair := self._joint(feed))
-            pair.save_target(out / "target")
-            drafter, folder, step = pair.drafter, out / "drafter", {"step": trainer.progress.step}
-            save_drafter(drafter, folder, self.recipe, step)
-            prompts = [corpus[index].prompt for index in feed.validation]
-            decoding = replace(
-                self.decoding, max_new_tokens=self.data.settings.max_new_tokens, dtype=self.settings.dtype
-            )
-            target = TargetSettings(device=str(strategy.ranks.device), compile=False)
-            fitted = validate_pair(folder, prompts, decoding, target, self.data.seed)
-            figures, drafter.profile = validation_figures(fitted, drafter, self.k), fitted.profile
-            trainer.report(figures)
-            save_drafter(drafter, folder, self.recipe, step | figures)
-            log.info("The new target is in %s", out / "target")
+            self._save_pair(trainer)
         return trainer.progress
 
-    def _joint(self, feed: Order) -> Joint:
-        return Joint(self._unroll(feed), self.data.source, self.settings.mtp_weight)
+    def _save_pair(self, trainer: Trainer) -> None:
+        """The last step's target and drafter, read back from the state, where they are not sharded."""
+        order, checkpoint = trainer.feed, trainer.checkpoint
+        pair = self._joint(order)
+        load_weights(trainer.state, pair)
+        pair.save_target(self.out / "target")
+        step = {"step": trainer.progress.step}
+        save_drafter(pair.drafter, checkpoint, self.recipe, step)
 
-    def _unroll(self, feed: Order) -> Unroll:
-        return make_training_model(self._first_drafter(feed), self.objective, self.settings, self.k, feed)
+        prompts = [order.corpus[index].prompt for index in order.validation]
+        decoding = replace(self.decoding, max_new_tokens=self.dataset.new_tokens, dtype=self.settings.dtype)
+        target = TargetSettings(device=str(trainer.ranks.device), compile=False)
+        fitted = validate_pair(checkpoint, prompts, decoding, target, self.dataset.seed)
+        figures = validation_figures(fitted, pair.drafter, self.k)
+        trainer.report(figures)
+        pair.drafter.profile = fitted.profile
+        save_drafter(pair.drafter, checkpoint, self.recipe, step | figures)
+        log.info("The new target is in %s", self.out / "target")
 
-    def _first_drafter(self, feed: Order) -> TrainableDrafter:
+    def _joint(self, order: Order) -> Joint:
+        return Joint(self._model(order), self.source, self.settings.mtp_weight)
+
+    def _model(self, order: Order) -> TrainingModel:
+        return make_training_model(self._initial_drafter(order), self.objective, self.settings, self.k, order)
+
+    def _initial_drafter(self, order: Order) -> TrainableDrafter:
         if self.init:
             drafter = self.init.read()
             drafter.profile = None
             return drafter
-        source = self.data.source
+        vocabulary = order.draft_vocabulary(self.source.sizes.vocabulary, self.drafter.vocabulary)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.seed)
-            return self.kind(
-                self.drafter, source, feed.frequent_tokens(source.sizes.vocabulary, self.drafter.vocabulary)
-            )
+            return self.kind(self.drafter, self.source, vocabulary)

@@ -72,10 +72,12 @@ def plot_curves(log: Path) -> None:
                     points[key].append((row["step"], row[key]))
     figure = Figure(figsize=(12, 6))
     figure.subplots_adjust(0.06, 0.08, 0.98, 0.94, wspace=0.25, hspace=0.35)
-    for place, key in enumerate((key for key in CURVES if key in points), start=1):
-        parts = np.array_split(np.array(points[key]), min(len(points[key]), POINTS))
+    keys = [key for key in CURVES if key in points]
+    for place, key in enumerate(keys, start=1):
+        bins = np.array_split(np.array(points[key]), min(len(points[key]), POINTS))
         axes = figure.add_subplot(2, -(-len(points) // 2), place, title=CURVES[key], xlabel="step")
-        axes.plot(*np.transpose([part.mean(0) for part in parts]), marker="o" if len(parts) < 30 else None)
+        steps, values = np.transpose([rows.mean(0) for rows in bins])
+        axes.plot(steps, values, marker="o" if len(bins) < 30 else None)
         axes.locator_params(nbins=4)
     with atomic(log.with_name("curves.png")) as partial:
         figure.savefig(partial, format="png")
@@ -84,9 +86,9 @@ def plot_curves(log: Path) -> None:
 def without_secrets(value: Any, key: str = "") -> Any:
     """Settings as JSON that may be published with a checkpoint: no keys, and no URL's login or query."""
     if isinstance(value, dict):
-        return {name: without_secrets(each, str(name)) for name, each in value.items()}
+        return {name: without_secrets(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_secrets(each, key) for each in value]
+        return [without_secrets(item, key) for item in value]
     if isinstance(value, str | Path):
         return "(hidden)" if SECRET_KEY.search(key) else URL.sub(r"\1\2", str(value))
     return value

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from foredraft.data.corpus import prompt_hash
@@ -36,7 +36,8 @@ def encode_turns(source: Source, texts: list[Text]) -> list[Turn]:
     turns = []
     for text, prompt in zip(texts, encode_rendered(source, [text.prompt for text in texts]), strict=True):
         answer = None if text.answer is None else encode_after(source, prompt, text.answer)
-        turns.append(Turn(prompt, answer, prompt_hash(prompt if text.opening is None else [*text.opening.encode()])))
+        opening = prompt if text.opening is None else list(text.opening.encode())
+        turns.append(Turn(prompt, answer, prompt_hash(opening)))
     return turns
 
 
@@ -45,27 +46,28 @@ class Mix:
 
     def __init__(self, source: Source, settings: DataSettings) -> None:
         self.source, self.settings, self.parts = source, settings, settings.parts
+        self.files = [key for key, part in self.parts.items() if part.path is not None]
+        total_weight = sum(part.weight for part in self.parts.values())
+        self.shares = {key: part.weight / total_weight for key, part in self.parts.items()}
+        self.shortest: str | None = None  # the source that ran out
         self.rows: dict[str, int | None] = dict.fromkeys(self.parts, settings.limit)
-        self.shortest: str | None = None
-        self.drops = Drops(Counter())  # of the latest pass over the files
         if len(self.parts) > 1:
-            self.rows.update(self._shares())
-        own = [self.rows[key] for key, part in self.parts.items() if part.path is None]
-        self.own_prompts = sum(OWN_PROMPTS if rows is None else rows for rows in own)
+            self.rows.update(self.rows_at(self._total_rows()))
+        self.own_prompts = sum(self.rows[key] or OWN_PROMPTS for key in self.parts if key not in self.files)
 
-    def _shares(self) -> dict[str, int]:
-        """A row that came twice would count once, so the mix ends with the first source to run out."""
-        weights = sum(part.weight for part in self.parts.values())
-        shares = {key: part.weight / weights for key, part in self.parts.items()}
+    def rows_at(self, total: float) -> dict[str, int]:
+        return {key: max(1, round(total * share)) for key, share in self.shares.items()}
+
+    def _total_rows(self) -> float:
+        """A repeated row would count once, so the mix ends with the first source to run out."""
         total: float = self.settings.limit or math.inf
-        for key, part in self.parts.items():
-            if part.path is not None:
-                wanted = None if total == math.inf else math.ceil(total * shares[key])
-                found = sum(1 for _ in islice(read_part(key, part, Counter()), wanted))
-                if found / shares[key] < total:
-                    total, self.shortest = found / shares[key], part.path
-        total = OWN_PROMPTS if total == math.inf else total
-        return {key: max(1, round(total * share)) for key, share in shares.items()}
+        for key in self.files:
+            part, share = self.parts[key], self.shares[key]
+            wanted = None if total == math.inf else math.ceil(total * share)
+            available = sum(1 for _ in islice(read_part(key, part, Counter()), wanted))
+            if available / share < total:
+                total, self.shortest = available / share, part.path
+        return OWN_PROMPTS if total == math.inf else total
 
     def describe(self) -> str:
         rows = ", ".join(
@@ -73,32 +75,39 @@ class Mix:
         )
         return f"Rows in the mix: {rows}." + (f" {self.shortest} has no more." if self.shortest else "")
 
-    def texts(self, dropped: Counter[str]) -> Iterator[Text]:
-        """Those of the files. The target's own prompts come after them."""
-        self.drops = Drops(dropped)
-        for key, part in self.parts.items():
-            if part.path is not None:
-                for row in islice(read_part(key, part, dropped), self.rows[key]):
-                    with self.drops.counting(row.origin):
-                        yield from self._texts(row, part.answers == "file")
+    def texts(self, dropped: Counter[str], spans: dict[str, slice] | None = None) -> Iterator[Text]:
+        """Those of the files, or a span of each file's. The target's own prompts come after them."""
+        drops = Drops(dropped)
+        for key in self.files:
+            span = spans[key] if spans else slice(None)
+            yield from islice(chain.from_iterable(self.texts_by_row(key, drops)), span.start, span.stop)
 
-    def _texts(self, row: Conversation, keep: bool) -> Iterator[Text]:
+    def texts_by_row(self, key: str, drops: Drops) -> Iterator[list[Text]]:
+        part = self.parts[key]
+        for row in islice(read_part(key, part, drops.counts), self.rows[key]):
+            texts = []
+            with drops.counting(row.origin):
+                texts = list(self._texts(row, part.answers == "file", drops))
+            yield texts
+
+    def _texts(self, row: Conversation, keep_answers: bool, drops: Drops) -> Iterator[Text]:
         turns = turns_of(self.source, row)
-        every = self.settings.turns == "all" or (self.settings.turns is None and keep and not row.logged)
-        chosen = range(len(turns.calls)) if every else self._last_and_calls(turns, row)
+        all_turns = self.settings.turns == "all" or (self.settings.turns is None and keep_answers and not row.logged)
+        chosen = range(len(turns.calls)) if all_turns else self._last_and_calls(turns, row)
         opening = None
         for count, index in enumerate(chosen):
-            with self.drops.counting(row.origin):
+            with drops.counting(row.origin):
                 prompt = turns.prompt(index)
                 if tokens := self._overlong(prompt):
                     if count:
                         reason = "a later turn lies past the target's context"
-                        self.drops.add(reason, f"{row.origin}: {reason}", len(chosen) - count)
+                        drops.add(reason, f"{row.origin}: {reason}", len(chosen) - count)
                     else:
-                        self.drops.add_too_long(self.source, row.origin, tokens)
+                        drops.add_too_long(self.source, row.origin, tokens)
                     return
-                opening = opening or (prompt if every or len(chosen) > 1 else None)
-                yield Text(prompt, turns.answer(index, prompt) if keep else None, opening)
+                if all_turns or len(chosen) > 1:
+                    opening = opening or prompt
+                yield Text(prompt, turns.answer(index, prompt) if keep_answers else None, opening)
 
     def _last_and_calls(self, turns: Turns, row: Conversation) -> list[int]:
         """A conversation seldom ends with a call, so from last turns alone a drafter would learn none."""
@@ -107,7 +116,7 @@ class Mix:
         return [*earlier, len(turns.calls) - 1]
 
     def _overlong(self, prompt: str) -> int | None:
-        """Its tokens, if they leave no room for an answer."""
+        """Its number of tokens, if they leave no room for an answer."""
         if len(prompt.encode()) < self.source.context - ADDED_TOKENS:  # tokenising is the slow part
             return None
         (tokens,) = encode_rendered(self.source, [prompt])

@@ -5,7 +5,7 @@ from collections import Counter
 from random import Random
 from typing import NamedTuple
 
-from foredraft.data.answers.local import Completes
+from foredraft.data.answers.local import Answerer
 from foredraft.data.prompts.built_in import GENERAL_PROMPTS
 from foredraft.inference.messages import Request, request_seed
 from foredraft.inference.settings import DecodeSettings
@@ -72,8 +72,7 @@ CODE_TASKS = (
 )
 # fmt: on
 
-QUESTIONS = (Kind(1, 48),)
-VARIED = (
+KINDS = (
     Kind(50, 48),
     Kind(11, 48, MATHS),
     Kind(8, 32, PROGRAMMING),
@@ -84,35 +83,36 @@ VARIED = (
 )
 
 
-def kind_of(number: int, count: int, kinds: tuple[Kind, ...]) -> Kind:
+def kind_of(number: int, count: int) -> Kind:
     """Each kind has one stretch of the `count` prompts, so that a batch holds prompts of like length."""
-    shares = [kind for kind in kinds for _ in range(kind.share)]
+    shares = [kind for kind in KINDS for _ in range(kind.share)]
     return shares[number * len(shares) // count]
 
 
 def write_prompts(
-    source: Source, target: Completes, kinds: dict[int, Kind], seed: int, dropped: Counter[str]
+    source: Source, target: Answerer, kinds: dict[int, Kind], seed: int, dropped: Counter[str]
 ) -> list[list[int]]:
     """One prompt for each number in `kinds`. A base model has no user's turn, and starts texts."""
-    tokenizer, turn = source.tokenizer, encode_opening(source)
-    requests, drawn = [], []
+    tokenizer, user_header = source.tokenizer, encode_opening(source)
+    requests, choices = [], []
     for number, kind in kinds.items():
-        own_seed = request_seed(seed, "prompt", number)
-        random = Random(own_seed)
+        prompt_seed = request_seed(seed, "prompt", number)
+        random = Random(prompt_seed)
         opening = random.choice(kind.openings)
-        words = tokenizer.encode(opening, add_special_tokens=False)
-        start = tokenizer.encode(opening) if kind.tasks else turn + words
-        requests.append(Request(start, min(kind.tokens, source.context // 4), source.stop_tokens, own_seed))
-        drawn.append((words, random.choice(kind.tasks or ("{}",))))
+        opening_tokens = tokenizer.encode(opening, add_special_tokens=False)
+        start = tokenizer.encode(opening) if kind.tasks else user_header + opening_tokens
+        requests.append(Request(start, min(kind.tokens, source.context // 4), source.stop_tokens, prompt_seed))
+        choices.append((opening_tokens, random.choice(kind.tasks or ("{}",))))
     written = sorted(target.complete(requests, DecodeSettings(mode="ar", temperature=1.0, top_k=64)))
-    held_out = {text for texts in GENERAL_PROMPTS.values() for text in texts}
+    evaluation_prompts = {text for texts in GENERAL_PROMPTS.values() for text in texts}
     prompts = []
-    for (_, new), (words, task) in zip(written, drawn, strict=True):
-        text = tokenizer.decode(words + new, skip_special_tokens=True).strip()
-        if words and source.stop_tokens.isdisjoint(new) and (whole := WHOLE_SENTENCES.match(text)):
-            text = whole[0].rstrip()
+    for (_, new_tokens), (opening_tokens, task) in zip(written, choices, strict=True):
+        text = tokenizer.decode(opening_tokens + new_tokens, skip_special_tokens=True).strip()
+        cut_off = source.stop_tokens.isdisjoint(new_tokens)
+        if opening_tokens and cut_off and (sentences := WHOLE_SENTENCES.match(text)):
+            text = sentences[0].rstrip()
         tokens = encode_prompt(source, task.format(text))
-        if new and text and text not in held_out and len(tokens) < source.context:
+        if new_tokens and text and text not in evaluation_prompts and len(tokens) < source.context:
             prompts.append(tokens)
         else:
             dropped["empty, too long, or an evaluation prompt"] += 1

@@ -1,4 +1,4 @@
-"""Writing so that nothing is lost: atomic files and folders, one writer a folder, and stamped settings."""
+"""Writing so that nothing is lost: atomic files and folders, and one writer a folder."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a name under which to write a file or a folder. It becomes `path` whole, or not at all."""
     path = path.resolve()
-    # In a folder of its own, so that what a killed library leaves beside it goes at the next try.
+    # In a scratch folder, so that the next try also removes the temporary files of a killed writer.
     scratch = path.with_name(f".{path.name}.partial")
     partial = scratch / path.name
     with writing(path):
@@ -32,8 +32,8 @@ def atomic(path: Path) -> Iterator[Path]:
         try:
             yield partial
             for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
-                with suppress(OSError):  # not every disk has modes
-                    file.chmod(scratch.stat().st_mode & 0o666)  # as the umask says: safetensors' are the owner's alone
+                with suppress(OSError):  # not every file system has permissions
+                    file.chmod(scratch.stat().st_mode & 0o666)  # follow the umask: safetensors writes mode 0o600
                 with file.open("rb") as handle:
                     os.fsync(handle.fileno())
             if path.is_dir():  # it may hold hidden files, or be a shell's working folder
@@ -49,7 +49,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A full disk's error names no file, and safetensors' is not even an OSError."""
+    """Adds the path to a failed write's error, which for a full disk names none."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -98,11 +98,13 @@ def sole_writer(folder: Path) -> Iterator[None]:
 def set_aside(out: Path, names: Iterable[str]) -> None:
     """Move those of these files that exist to `out/earlier/N`, so that writing new ones loses nothing."""
     if earlier := [out / name for name in names if (out / name).exists()]:
-        folder = next(path for number in count(1) if not (path := out / "earlier" / str(number)).exists())
-        folder.mkdir(parents=True)
+        candidates = (out / "earlier" / str(number) for number in count(1))
+        folder = next(path for path in candidates if not path.exists())
         for path in earlier:
-            path.rename(folder / path.name)
-        log.info("Moved the earlier %s to %s", ", ".join(path.name for path in earlier), folder)
+            moved = folder / path.relative_to(out)
+            moved.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(moved)
+        log.info("Moved the earlier %s to %s", ", ".join(path.name for path in earlier if path.parent == out), folder)
 
 
 def cache_folder() -> Path:
@@ -123,38 +125,3 @@ def flatten(values: dict[str, Any], prefix: str = "", levels: float = math.inf) 
         else:
             flat[prefix + key] = json.loads(json.dumps(value))
     return flat
-
-
-def read_stamp(folder: Path) -> dict[str, Any]:
-    """The settings under which the work in a folder was done. Empty if no work was saved there."""
-    saved = any(folder.glob("*.safetensors")) or (folder / "summary.json").exists()
-    return read_json(folder / "settings.json") if saved and (folder / "settings.json").exists() else {}
-
-
-def check_stamp(folder: Path, settings: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
-    """Refuse a folder that holds anything but work done under these settings.
-
-    A key among the `defaults` that is newer than the folder must be off, or at its default.
-    """
-    if not (folder / "settings.json").exists():
-        if has_files(folder):
-            raise ForedraftError(f"{folder} holds files that this stage did not write: change out")
-        return
-    if not (stamped := read_stamp(folder)):
-        return
-    defaults = flatten(defaults or {}, levels=1)
-    for key, value in flatten(settings, levels=1).items():
-        # Release 0.2.0 stamped a dict by its entries.
-        entries = {name.removeprefix(f"{key}."): each for name, each in stamped.items() if name.startswith(f"{key}.")}
-        unstamped = defaults.get(key, value) if value else value
-        if (then := stamped.get(key, entries or unstamped)) != value:
-            raise ForedraftError(
-                f"{folder} was made with {key}={then}, not {value}: change out, or restore the setting"
-            )
-
-
-def stamp(folder: Path, settings: dict[str, Any]) -> None:
-    """Saved work keeps its stamp, which also tells what release began it."""
-    check_stamp(folder, settings)
-    if not read_stamp(folder):
-        write_json(folder / "settings.json", flatten(settings, levels=1))

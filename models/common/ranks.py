@@ -22,7 +22,7 @@ from foredraft.models.errors import ForedraftError
 T = TypeVar("T")
 
 DEVICE_TIMEOUT = timedelta(minutes=30)
-SIGHT_SECONDS = 90  # NFS may remember for a minute that a file was missing
+VISIBILITY_SECONDS = 90  # NFS may remember for a minute that a file was missing
 
 
 class Ranks:
@@ -41,14 +41,14 @@ class Ranks:
         self.count: int = state.num_processes
         self.first = self.index == 0
         self.local_index: int = state.local_process_index
-        self._hosts = _hosts() if self.count > 1 else None
+        self._host_group = _host_group() if self.count > 1 else None
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value, on every rank."""
         values: list[Any] = [value] * self.count
-        if self._hosts:
+        if self._host_group:
             with naming_lost_ranks():
-                dist.all_gather_object(values, value, self._hosts)
+                dist.all_gather_object(values, value, self._host_group)
         return values
 
     def agree(self, value: T) -> T:
@@ -62,29 +62,30 @@ class Ranks:
     def own_cores(self) -> Iterator[None]:
         """Ranks on the CPU that may use the same cores divide them, and so do the processes that they start."""
         allowed, threads = cores(), torch.get_num_threads()
-        mine = platform.node(), allowed
-        rivals = [rank for rank, theirs in enumerate(self.gather(mine)) if theirs == mine]
-        if len(rivals) == 1 or self.device.type != "cpu" or not hasattr(os, "sched_setaffinity"):
+        affinity = platform.node(), allowed
+        peers = [rank for rank, other in enumerate(self.gather(affinity)) if other == affinity]
+        if len(peers) == 1 or self.device.type != "cpu" or not hasattr(os, "sched_setaffinity"):
             yield
             return
-        share = allowed[rivals.index(self.index) % len(allowed) :: len(rivals)]
-        with running_on(share[:threads]):
-            os.sched_setaffinity(0, share)
+        local_cores = allowed[peers.index(self.index) % len(allowed) :: len(peers)]
+        with running_on(local_cores[:threads]):
+            os.sched_setaffinity(0, local_cores)
             yield
 
     def holding(self, folder: Path) -> AbstractContextManager[None]:
         """The first rank holds a folder for all."""
         return sole_writer(folder) if self.first else nullcontext()
 
-    def see(self, path: Path) -> None:
+    def wait_for(self, path: Path) -> None:
         """Wait for a file that one of the ranks writes."""
         self.wait()
-        deadline = time.monotonic() + SIGHT_SECONDS
+        deadline = time.monotonic() + VISIBILITY_SECONDS
         while not _listed(path) and time.monotonic() < deadline:
             time.sleep(0.1)
-        if not all(sees := self.gather(_listed(path))):
+        visible = self.gather(_listed(path))
+        if not all(visible):
             raise ForedraftError(
-                f"rank {sees.index(False)} cannot see {path}: put out and data.folder on a disk that all nodes share"
+                f"rank {visible.index(False)} cannot see {path}: put out and data.folder on a disk that all nodes share"
             )
 
 
@@ -95,7 +96,7 @@ def disband() -> None:
 
 
 @cache
-def _hosts() -> Any:
+def _host_group() -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))
 
 
@@ -107,7 +108,7 @@ def _listed(path: Path) -> bool:
 
 @contextmanager
 def naming_lost_ranks() -> Iterator[None]:
-    """A rank that fails says why, and ends. This is what the others then say."""
+    """Turns a collective's error about a lost peer into one line. The rank that failed has given the cause."""
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""What a dry run goes on in place of weights, data and hardware. Its settings are under the key `assume`."""
+"""What a dry run assumes in place of weights, data and hardware. Its settings are under the key `assume`."""
 
 import os
 from collections import Counter
@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from foredraft.data.corpus import Corpus
+from foredraft.data.dataset import stored_folder
 from foredraft.data.prompts.mixing import OWN_PROMPTS, read_part
 from foredraft.data.settings import DataSettings, Part
+from foredraft.models.common.files import read_json
 from foredraft.models.common.hardware import free_memory, local_ranks, pick_device
 from foredraft.models.errors import require, require_at_least
 from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
 
 MOST_COUNTED = 100_000  # rows of a file; also what a data set on the hub is taken to have
-PROMPT_TOKENS = {"own": 80, "given": 256}
+PROMPT_TOKENS = {"self-written": 80, "given": 256}
 DEVICE_GB = 80.0
 
 
@@ -69,10 +71,11 @@ class Machines(NamedTuple):
     @classmethod
     def assumed(cls, assume: AssumeSettings, target: TargetSettings) -> "Machines":
         here = pick_device(target.device if assume.devices is None else None, "target.device")
-        found = 0 if here.type == "cpu" else torch.accelerator.device_count()
-        ranks, devices = assume.ranks or local_ranks(), found if assume.devices is None else assume.devices
+        present = 0 if here.type == "cpu" else torch.accelerator.device_count()
+        ranks = assume.ranks or local_ranks()
+        devices = present if assume.devices is None else assume.devices
         require(not 0 < devices < ranks, "assume.ranks", ranks, f"at most the {devices} devices of a machine")
-        size = 1e9 * (assume.device_gb or DEVICE_GB) if assume.device_gb or not found else free_memory(here)
+        size = 1e9 * (assume.device_gb or DEVICE_GB) if assume.device_gb or not present else free_memory(here)
         launched = int(os.environ.get("WORLD_SIZE", 1)) // local_ranks()
         host = psutil.virtual_memory().total if assume.devices is None else None
         return cls(max(assume.machines, launched), ranks, devices, size, host)
@@ -88,19 +91,32 @@ class Texts(NamedTuple):
     @classmethod
     def assumed(cls, assume: AssumeSettings, data: DataSettings, folder: Path) -> "Texts":
         if (folder / "summary.json").exists():
-            corpus = Corpus.open(folder)
-            prompt, answer = corpus.prompt_lengths.mean(), corpus.answer_lengths.mean()
-            return cls(len(corpus), prompt, answer, f"as in {folder}", written=True)
-        counts = [assume.prompts] if assume.prompts else [_count(*each, data.limit) for each in data.parts.items()]
-        own = all(part.path is None for part in data.parts.values())
-        prompt = assume.prompt_tokens or PROMPT_TOKENS["own" if own else "given"]
-        guessed = not (assume.prompts or data.limit) and MOST_COUNTED in counts
+            return cls._stored(data, folder)
+        number = assume.prompts or _count_rows(data)
+        self_written = all(part.path is None for part in data.parts.values())
+        prompt = assume.prompt_tokens or PROMPT_TOKENS["self-written" if self_written else "given"]
+        guessed = not (assume.prompts or data.limit) and number >= MOST_COUNTED
         origin = f"assumed{', and not counted to the end' * guessed}: see assume.prompts and assume.prompt_tokens"
-        return cls(assume.prompts or min(sum(counts), data.limit or sum(counts)), prompt, data.max_new_tokens, origin)
+        return cls(number, prompt, data.new_tokens, origin)
+
+    @classmethod
+    def _stored(cls, data: DataSettings, folder: Path) -> "Texts":
+        """A folder that is to grow gives only the lengths."""
+        corpus, summary = Corpus.open(folder), read_json(folder / "summary.json")
+        prompt, answer = corpus.prompt_lengths.mean(), corpus.answer_lengths.mean()
+        rows_read = summary["kept"] + sum(summary["dropped"].values())
+        if (data.limit or 0) > rows_read and not stored_folder(data) and (rows := _count_rows(data)) > rows_read:
+            return cls(rows, prompt, answer, f"as long as those in {folder}")
+        return cls(len(corpus), prompt, answer, f"as in {folder}", written=True)
 
     @property
     def length(self) -> float:
         return self.prompt + self.answer
+
+
+def _count_rows(data: DataSettings) -> int:
+    rows = sum(_count(key, part, data.limit) for key, part in data.parts.items())
+    return min(rows, data.limit or rows)
 
 
 def _count(key: str, part: Part, limit: int | None) -> int:
@@ -108,6 +124,8 @@ def _count(key: str, part: Part, limit: int | None) -> int:
     if part.path is None:
         return limit or OWN_PROMPTS
     rows = read_part(key, part, Counter())
-    local = Path(part.path).expanduser().exists()
-    found = sum(1 for _ in islice(rows, min(limit or MOST_COUNTED, MOST_COUNTED))) if local else MOST_COUNTED
-    return limit or found if found == MOST_COUNTED else found
+    if Path(part.path).expanduser().exists():
+        counted = sum(1 for _ in islice(rows, min(limit or MOST_COUNTED, MOST_COUNTED)))
+        if counted < MOST_COUNTED:
+            return counted
+    return limit or MOST_COUNTED

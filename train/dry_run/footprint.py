@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from foredraft.data.answers.local import SLOTS_A_ROW
+from foredraft.data.answers.local import SLOTS_PER_ROW
 from foredraft.data.settings import DataSettings
 from foredraft.data.states import STORED_DTYPE
 from foredraft.inference.replay import BATCH_SIZE
@@ -21,10 +21,11 @@ from foredraft.models.layers import Sizes
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.models.targets.blocks import empty_blocks, size_in_bytes
 from foredraft.models.targets.fused import weight_bytes
-from foredraft.models.targets.sharding import MOST_OF_ONE, split
+from foredraft.models.targets.sharding import MAX_WEIGHTS_FRACTION, split
 from foredraft.train.dry_run.assumptions import Machines, Texts, Weightless
 from foredraft.train.features import BATCH_BYTES
 from foredraft.train.objective.chain_attention import KEPT_PASSES
+from foredraft.train.objective.depth_weights import make_objective, unroll_depths
 from foredraft.train.objective.loss import CHUNK_LOGITS, LARGE_CHUNK_LOGITS
 from foredraft.train.objective.unroll import THINNED_DEPTH
 from foredraft.train.optim.optimizers import make_optimizers
@@ -49,8 +50,7 @@ def pass_bytes(
 ) -> float:
     """The peak of one pass if no chain dies, beside weights and gradients. `size` is the dtype's, and K must be set."""
     sizes, hidden, k = drafter.stack.sizes, drafter.source.sizes.hidden, objective.k or 0
-    depths = {"sync": objective.steps, "ssd": 2 * k + 1, "reach": k}[objective.name]
-    stride = 1 if objective.name == "sync" else objective.stride
+    depths, stride = unroll_depths(make_objective(objective, k)), objective.chain_stride
     passes = min(depths, THINNED_DEPTH) + max(depths - THINNED_DEPTH, 0) / stride
     # What a row keeps for the backward pass. States and the inputs of norms are in float32.
     block = 8 * sizes.hidden + size * (3 * sizes.hidden + 3 * sizes.mlp + 4 * sizes.heads * sizes.head_dim)
@@ -62,8 +62,12 @@ def pass_bytes(
     chunk = min(CHUNK_LOGITS["cpu"] if cpu else LARGE_CHUNK_LOGITS, anchors * columns)
     # The teacher's probabilities and the head are in the dtype. A chunk's softmax and the head's gradient are not.
     loss = size * (anchors * columns + columns * hidden) + 4 * (3 * chunk + columns * hidden)
-    casts = size * sum(each.numel() for each in drafter.parameters() if each.requires_grad)
+    casts = size * _trainable_parameters(drafter)
     return anchors * chain + tokens * read + loss + casts
+
+
+def _trainable_parameters(drafter: TrainableDrafter) -> int:
+    return sum(parameter.numel() for parameter in drafter.parameters() if parameter.requires_grad)
 
 
 def _cache_bytes(sizes: Sizes, layers: float, tokens: float, size: int) -> float:
@@ -78,7 +82,7 @@ class Footprint:
     settings: TrainSettings
     machines: Machines
     texts: Texts
-    states_room: float = 0  # on disk, for the states that the data stage keeps
+    max_stored_states: float = 0  # on disk, for the states that the data stage keeps
 
     def __post_init__(self) -> None:
         source, self.size = self.source, DTYPES[self.settings.dtype].itemsize
@@ -86,25 +90,26 @@ class Footprint:
         with torch.device("meta"):
             self.drafter = drafter_class(self.architecture.kind)(self.architecture, source, torch.arange(columns))
         self.drafter.head.weight.requires_grad &= self.settings.head
-        self.learning = 4 * sum(each.numel() for each in self.drafter.parameters() if each.requires_grad)
+        self.trainable = 4 * _trainable_parameters(self.drafter)
         self.stored = sum(tensor.nbytes for tensor in self.drafter.stored().values())
         # Muon keeps one moment of a matrix, and AdamW two.
         _, *muon = make_optimizers(self.drafter, self.settings)
-        self.moments = 2 * self.learning - sum(p.nbytes for each in muon for p in each.param_groups[0]["params"])
+        under_muon = sum(matrix.nbytes for optimizer in muon for matrix in optimizer.param_groups[0]["params"])
+        self.moments = 2 * self.trainable - under_muon
         self.joint = weight_bytes(source, torch.float32) if self.settings.joint else 0
         self.ranks = self.machines.number * self.machines.ranks
         self.libraries = Part("Python and libraries", host=self.machines.ranks * psutil.Process().memory_info().rss)
         tapped = len({*self.drafter.taps, source.layers + 1})
         values = self.texts.number * self.texts.length * tapped * source.sizes.hidden
-        self.stored_states = min(values * STORED_DTYPE.itemsize, self.states_room)
+        self.stored_states = min(values * STORED_DTYPE.itemsize, self.max_stored_states)
         self.states = (values - self.stored_states / STORED_DTYPE.itemsize) * self.size  # those that training computes
 
     def data(self, data: DataSettings) -> Iterator[Part]:
         yield self.libraries
         if data.local:
             yield Part("Allocator and kernels", 0 if self.machines.devices else CPU_SLACK["data"])
-            length = self.texts.prompt + data.max_new_tokens
-            rows = max(1, min(data.batch_size, self.texts.number, data.batch_size * SLOTS_A_ROW // length))
+            length = self.texts.prompt + data.new_tokens
+            rows = max(1, min(data.batch_size, self.texts.number, data.batch_size * SLOTS_PER_ROW // length))
             shard = min(1, data.batch_size / self.texts.number) * self.stored_states
             yield Part("Target's states, one shard", host=self.machines.ranks * 2 * shard)
             yield from self._target(data.dtype, rows * length, rows)
@@ -123,11 +128,11 @@ class Footprint:
         else:
             together = min(tokens, BATCH_BYTES / _cache_bytes(sizes, self.source.layers, 1, size))
             yield from self._target(settings.dtype, texts.length if cpu else max(texts.length, together), 0)
-            again = settings.epochs > 1 if settings.steps is None else settings.steps > self._steps_an_epoch()
-            kept = min(settings.memory_gb * 1e9, self.states) * again * (HEAP_GAPS if cpu else 1)
+            revisits = settings.epochs > 1 if settings.steps is None else settings.steps > self._steps_an_epoch()
+            kept = min(settings.memory_gb * 1e9, self.states) * revisits * (HEAP_GAPS if cpu else 1)
             yield Part("Target's states, kept", host=self.machines.ranks * kept)
-        yield Part("Drafter's frozen tensors", self.stored - self.learning + self._borrowed(size))
-        yield from self._learning()
+        yield Part("Drafter's frozen tensors", self.stored - self.trainable + self._borrowed(size))
+        yield from self._trainable()
         anchors = tokens * texts.answer / texts.length
         yield Part("One pass", pass_bytes(self.drafter, objective, size, tokens, anchors, cpu))
         held_out = min(settings.validation_prompts, texts.number / 10)
@@ -162,16 +167,17 @@ class Footprint:
 
     def _target(self, dtype: str, cached_tokens: float, logit_rows: float, speculator: bool = False) -> Iterator[Part]:
         source, machines, size = self.source, self.machines, DTYPES[dtype].itemsize
-        blocks, whole = empty_blocks(source, DTYPES[dtype]), weight_bytes(source, DTYPES[dtype])
-        devices = machines.devices // machines.ranks if whole > MOST_OF_ONE * machines.device_bytes else 1
-        if speculator and whole <= MOST_OF_ONE * (devices - 1) * machines.device_bytes:
+        blocks = empty_blocks(source, DTYPES[dtype])
+        total = weight_bytes(source, DTYPES[dtype])
+        devices = machines.devices // machines.ranks if total > MAX_WEIGHTS_FRACTION * machines.device_bytes else 1
+        if speculator and total <= MAX_WEIGHTS_FRACTION * (devices - 1) * machines.device_bytes:
             devices -= 1  # as `choose_devices` leaves it one
         layers = [size_in_bytes(block) for block in blocks]
         names = (self.target.devices or [])[:: machines.ranks] or [f":{index}" for index in range(max(devices, 1))]
         shards = split(layers, [torch.device("meta", index) for index in range(len(names))])
         places = [names[shard.device.index] for shard in shards for _ in range(shard.layers)]
         weights, sizes = self._placed("Target's weights", places, layers), blocks[0].sizes
-        yield weights._replace(first=weights.first + whole - sum(layers))
+        yield weights._replace(first=weights.first + total - sum(layers))
         yield self._placed("Target's cache", places, [_cache_bytes(sizes, 1, cached_tokens, size)] * len(layers))
         work = min(cached_tokens, 2048) * 4 * (sizes.mlp + 2 * sizes.hidden) * size
         yield Part("Target's activations", work + logit_rows * sizes.vocabulary * 16, work * bool(weights.others))
@@ -184,26 +190,26 @@ class Footprint:
         first, host = held.pop("0", 0), held.pop("cpu", 0)
         return Part(name, first, max(held.values(), default=0), self.machines.ranks * host)
 
-    def _learning(self) -> Iterator[Part]:
-        strategy, ranks = self.settings.strategy if self.ranks > 1 else None, self.ranks
-        weights, moments = self.learning + self.joint, self.moments + 2 * self.joint
-        gathered = self.learning + self.joint / self.source.layers * 2
-        shares = {
+    def _trainable(self) -> Iterator[Part]:
+        ranks = self.ranks
+        strategy = self.settings.strategy if ranks > 1 else None
+        weights, moments = self.trainable + self.joint, self.moments + 2 * self.joint
+        gathered = self.trainable + self.joint / self.source.layers * 2
+        by_strategy = {
             None: (weights, weights, moments),
             "ddp": (weights, 2 * weights, moments),  # with its buckets
             "zero1": (weights, weights + weights / ranks, (moments + weights) / ranks),
             "zero2": (weights, gathered + weights / ranks, (moments + weights) / ranks),
             "fsdp": (gathered + weights / ranks, gathered + weights / ranks, moments / ranks),
         }
-        return map(Part, ("Weights that learn", "Gradients", "Optimiser"), shares[strategy])
+        return map(Part, ("Weights that learn", "Gradients", "Optimiser"), by_strategy[strategy])
 
     def _borrowed(self, size: int, teacher: bool = True) -> float:
         """On a CPU, the target's embedding stays in its file."""
         drafter = self.drafter
         heads = teacher + ("head.weight" in drafter.borrowed)
-        return size * (
-            heads * drafter.head.weight.numel() + bool(self.machines.devices) * drafter.embedding.weight.numel()
-        )
+        embedding = drafter.embedding.weight.numel() if self.machines.devices else 0
+        return size * (heads * drafter.head.weight.numel() + embedding)
 
     def _state(self) -> float:
         return self.stored + self.moments + 3 * self.joint

@@ -1,4 +1,4 @@
-"""Muon or AdamW, and the learning rate's course."""
+"""Muon or AdamW, and the learning rate's schedule."""
 
 from collections.abc import Iterable
 
@@ -21,16 +21,17 @@ def make_optimizers(drafter: Drafter, settings: TrainSettings, target: Iterable[
     `target` are the parameters of a target that learns too, by AdamW at a rate of its own.
     """
     shared = dict.fromkeys(target)
-    learning = [parameter for parameter in drafter.parameters() if parameter.requires_grad and parameter not in shared]
-    gains = [parameter for parameter in learning if parameter.ndim < 2]
-    head = [parameter for parameter in learning if parameter is drafter.head.weight]
-    stacked = [parameter for parameter in learning if parameter.ndim > 2]  # a layer's experts
-    matrices = [parameter for parameter in learning if parameter.ndim == 2 and parameter is not drafter.head.weight]
-    muon, rate, decay = settings.optimizer == "muon", settings.peak_rate, settings.weight_decay
+    trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad and parameter not in shared]
+    vectors = [parameter for parameter in trainable if parameter.ndim < 2]
+    head = [parameter for parameter in trainable if parameter is drafter.head.weight]
+    experts = [parameter for parameter in trainable if parameter.ndim > 2]
+    matrices = [parameter for parameter in trainable if parameter.ndim == 2 and parameter is not drafter.head.weight]
+    muon = settings.optimizer == "muon"
+    rate, decay = settings.peak_rate, settings.weight_decay
     groups: list[dict] = [
-        {"params": head + stacked + ([] if muon else matrices)},
-        {"params": gains, "weight_decay": 0.0},
-        {"params": list(shared), "weight_decay": 0.0, "share": settings.target_learning_rate / rate},
+        {"params": head + experts + ([] if muon else matrices)},
+        {"params": vectors, "weight_decay": 0.0},
+        {"params": list(shared), "weight_decay": 0.0, "rate_scale": settings.target_learning_rate / rate},
     ]
     groups = [group for group in groups if group["params"]]
     optimizers: list[Optimizer] = [torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), weight_decay=decay, fused=True)]
@@ -45,12 +46,17 @@ def make_optimizers(drafter: Drafter, settings: TrainSettings, target: Iterable[
     return optimizers
 
 
-def learning_rate(step: int, steps: int, settings: TrainSettings) -> float:
-    """A short linear rise, then a linear fall to zero. `step` counts from 0."""
-    return settings.peak_rate * min((step + 1) / max(WARM_UP * steps, 1), 1 - step / steps)
+def learning_rate(step: int, first_step: int, steps: int, peak: float) -> float:
+    """A short linear warm-up from `first_step`, then a linear decay to zero at `steps`. Steps count from 0.
+
+    A run that grows warms up only to the rate that a run of the new length would have there. So the more a drafter
+    has learnt beside what is to come, the less it is disturbed.
+    """
+    warm_up = (step - first_step + 1) / max(WARM_UP * (steps - first_step), 1)
+    return peak * min(warm_up * (1 - first_step / steps), 1 - step / steps)
 
 
 def set_rate(optimizers: list[Optimizer], rate: float) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = rate * group.get("share", 1)
+            group["lr"] = rate * group.get("rate_scale", 1)

@@ -8,9 +8,9 @@ def gathered(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def sharded_like(whole: Tensor, parameter: Tensor) -> Tensor:
-    """A copy of this rank's part of a tensor that every rank has. A step count is not cut."""
-    whole = whole.to(parameter.device)
-    if isinstance(parameter, DTensor) and whole.ndim:
-        whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
-    return whole.clone()
+def sharded_like(full: Tensor, parameter: Tensor) -> Tensor:
+    """A copy of this rank's part of a tensor that every rank has. A scalar, such as a step count, stays whole."""
+    full = full.to(parameter.device)
+    if isinstance(parameter, DTensor) and full.ndim:
+        full = distribute_tensor(full, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return full.clone()

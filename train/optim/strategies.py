@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 import torch
@@ -33,8 +34,8 @@ def check_strategy(settings: TrainSettings) -> None:
                 raise ForedraftError(f"accelerate is set to use {engine}, which no train.strategy does: turn it off")
             rule = f"{' or '.join(strategies)}, because accelerate is set to use {engine}"
             require(settings.strategy in strategies, "train.strategy", settings.strategy, rule)
-    for key, package in {"wandb": settings.wandb and "wandb", "strategy": settings.zero and "deepspeed"}.items():
-        if package and find_spec(package) is None:
+    for key, package, needed in ("wandb", "wandb", settings.wandb), ("strategy", "deepspeed", settings.zero):
+        if needed and find_spec(package) is None:
             raise ForedraftError(f"train.{key}={getattr(settings, key)} needs the package {package}: install it")
 
 
@@ -45,12 +46,12 @@ def open_strategy(settings: TrainSettings, ranks: Ranks) -> Iterator["Replicated
     Those of a launcher's config must not reach a run, nor a run's the next job of a sweep.
     """
     name = settings.strategy if ranks.launched else "ddp"
-    launchers = _reset_accelerate()
+    launcher_variables = _reset_accelerate()
     try:
         yield {"ddp": Replicated, "fsdp": Fsdp, "zero1": Zero, "zero2": Zero}[name](settings, ranks)
     finally:
         _reset_accelerate()
-        os.environ.update(launchers)
+        os.environ.update(launcher_variables)
 
 
 def _reset_accelerate() -> dict[str, str]:
@@ -64,21 +65,21 @@ class Replicated:
 
     def __init__(self, settings: TrainSettings, ranks: Ranks) -> None:
         self.settings, self.ranks = settings, ranks
-        self.accelerator = Accelerator(log_with="wandb" if settings.wandb else None, **self._engine())
+        self.accelerator = Accelerator(log_with="wandb" if settings.wandb else None, **self._accelerator_options())
 
-    def _engine(self) -> dict[str, Any]:
+    def _accelerator_options(self) -> dict[str, Any]:
         constant_buffers = DistributedDataParallelKwargs(broadcast_buffers=False)
         return {"cpu": self.ranks.device.type == "cpu", "kwargs_handlers": [constant_buffers]}
 
     def prepare(self, model: nn.Module, make_optimizers: Callable[[], list[Optimizer]]) -> None:
         """`model` has a `drafter`, and returns sums over a batch as a named tuple with a `loss`."""
-        self.model = self._wrap(_Participating(model) if self.ranks.launched else model)
+        self.model = self._wrap(_AllParametersUsed(model) if self.ranks.launched else model)
         self.optimizers = make_optimizers()
-        # By their numbers in a stored state.
+        # Each parameter with its optimiser, by its key in a stored state.
         self.slots = {
             f"{number}/{index}": (optimizer, parameter)
             for number, optimizer in enumerate(self.optimizers)
-            for index, parameter in enumerate(each for group in optimizer.param_groups for each in group["params"])
+            for index, parameter in enumerate(chain.from_iterable(group["params"] for group in optimizer.param_groups))
         }
 
     def _wrap(self, model: Any) -> Any:
@@ -96,9 +97,10 @@ class Replicated:
         """Returns whether the gradient was finite, and so was applied. That is the same on all ranks."""
         parameters = [parameter for _, parameter in self.slots.values()]
         for parameter in parameters:
-            if parameter.grad is None:  # as under `_Participating`
+            if parameter.grad is None:  # as under `_AllParametersUsed`
                 parameter.grad = torch.zeros_like(parameter)
-        finite = bool(gathered(nn.utils.clip_grad_norm_(parameters, self.settings.clip)).isfinite())
+        grad_norm = gathered(nn.utils.clip_grad_norm_(parameters, self.settings.clip))
+        finite = bool(grad_norm.isfinite())
         for optimizer in self.optimizers:
             if finite:
                 optimizer.step()
@@ -109,7 +111,7 @@ class Replicated:
         del self.model, self.optimizers, self.slots
         self.accelerator.free_memory()
 
-    def whole(self, drafter: TrainableDrafter) -> TrainableDrafter:
+    def unsharded(self, drafter: TrainableDrafter) -> TrainableDrafter:
         """The drafter as an ordinary module."""
         return drafter
 
@@ -124,7 +126,7 @@ class Replicated:
 
 
 class Fsdp(Replicated):
-    """FSDP2. Its one call is made here, because accelerate's would quietly give DDP on a CPU."""
+    """FSDP2. It is called directly, because accelerate would silently fall back to DDP on a CPU."""
 
     def _wrap(self, model: Any) -> Any:
         device = self.ranks.device
@@ -140,17 +142,17 @@ class Fsdp(Replicated):
         """Every pass scatters its gradient, so that no rank keeps a whole one."""
         return super().accumulate(batch, scale, last=True)
 
-    def whole(self, drafter: TrainableDrafter) -> TrainableDrafter:
+    def unsharded(self, drafter: TrainableDrafter) -> TrainableDrafter:
         parameters = {
-            id(each): nn.Parameter(gathered(each.detach()), each.requires_grad) for each in drafter.parameters()
+            id(shard): nn.Parameter(gathered(shard.detach()), shard.requires_grad) for shard in drafter.parameters()
         }
         return copy.deepcopy(drafter, parameters | {id(drafter.source): drafter.source})
 
 
 class Zero(Replicated):
-    """DeepSpeed, which cuts AdamW's moments, and at stage 2 the gradients, into one flat stretch for each rank."""
+    """DeepSpeed, which shards AdamW's moments, and at stage 2 the gradients, into a flat partition for each rank."""
 
-    def _engine(self) -> dict[str, Any]:
+    def _accelerator_options(self) -> dict[str, Any]:
         device = self.ranks.device
         os.environ.setdefault("DS_ACCELERATOR", device.type)
         import deepspeed
@@ -200,9 +202,8 @@ class Zero(Replicated):
         from deepspeed.utils import safe_get_full_optimizer_state
 
         _, parameter = self.slots[slot]
-        return {"step": self._steps[0].clone()} | {
-            name: safe_get_full_optimizer_state(parameter, name) for name in MOMENTS
-        }
+        moments = {name: safe_get_full_optimizer_state(parameter, name) for name in MOMENTS}
+        return {"step": self._steps[0].clone(), **moments}
 
     def restore(self, slot: str, moments: dict[str, Tensor]) -> None:
         from deepspeed.utils import safe_set_full_optimizer_state
@@ -213,14 +214,15 @@ class Zero(Replicated):
             safe_set_full_optimizer_state(self.slots[slot][1], moments[name], name)
 
 
-class _Participating(nn.Module):
-    """Gives all the drafter's parameters a gradient, last and in one order, however deep this rank's chains went."""
+class _AllParametersUsed(nn.Module):
+    """Gives every parameter of the drafter a gradient, in one order, so that ranks of unequal depth reduce alike."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, batch: Any) -> Any:
-        zero = sum(each.flatten()[:0].sum() for each in self.model.drafter.parameters() if each.requires_grad)
+        trainable = (parameter for parameter in self.model.drafter.parameters() if parameter.requires_grad)
+        zero = sum(parameter.flatten()[:0].sum() for parameter in trainable)
         sums = self.model(batch)
         return sums._replace(loss=sums.loss + zero)
