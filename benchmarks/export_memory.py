@@ -1,8 +1,8 @@
-"""Peak memory of import and export at the sizes of Llama-3.1-70B. It needs 10 GB of disk for the exports.
+"""Peak memory of import and export at the sizes of Llama-3.1-70B. It needs 20 GB of disk.
 
     python benchmarks/export_memory.py
 
-Weights are zeros in sparse files, and the target's file has no layers, so nothing could load it whole.
+Weights are zeros, and the target's file has no layers, so nothing could load it whole.
 A peak is the resident set, mapped pages of files included, less that of the process before it began.
 """
 
@@ -16,13 +16,15 @@ from typing import Any
 
 import psutil
 import torch
+from safetensors.torch import save_file
 from transformers import LlamaConfig
 
 from foredraft.models.common.files import write_json
 from foredraft.models.drafter import drafter_class, drafter_settings
-from foredraft.models.formats.checkpoint import Checkpoint, describe_target
-from foredraft.models.formats.export import export_drafter, safetensors_header
+from foredraft.models.formats.checkpoint import Checkpoint
+from foredraft.models.formats.export import export_drafter
 from foredraft.models.formats.layouts import LAYOUTS
+from foredraft.models.formats.lineage import describe_target
 from foredraft.models.source import Source
 
 VOCABULARY, HIDDEN = 128256, 8192
@@ -31,21 +33,18 @@ CASES = [("eagle3", "vllm", "sglang"), ("eagle3", None, "vllm"), ("eagle3", None
 CASES += [("medusa", None, "vllm")]
 
 
-def write_sparse(folder: Path, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
-    """Only integers are written out."""
+def write_model(folder: Path, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
+    """Tensors on the meta device are written as zeros."""
     write_json(folder / "config.json", config)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(safetensors_header(tensors))
-        for tensor in tensors.values():
-            file.seek(tensor.nbytes, 1) if tensor.is_floating_point() else file.write(tensor.numpy().tobytes())
-        file.truncate()
+    filled = {name: torch.zeros_like(x, device="cpu") if x.is_meta else x for name, x in tensors.items()}
+    save_file(filled, folder / "model.safetensors")
 
 
 def make_target(folder: Path) -> Source:
     sizes = {"intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
     matrix = torch.empty(VOCABULARY, HIDDEN, dtype=torch.bfloat16, device="meta")
     tensors = {"model.embed_tokens.weight": matrix, "lm_head.weight": matrix, "model.norm.weight": matrix[0]}
-    write_sparse(folder, LlamaConfig(vocab_size=VOCABULARY, hidden_size=HIDDEN, **sizes).to_dict(), tensors)
+    write_model(folder, LlamaConfig(vocab_size=VOCABULARY, hidden_size=HIDDEN, **sizes).to_dict(), tensors)
     return Source(str(folder))
 
 
@@ -56,17 +55,20 @@ def make_drafter(folder: Path, target: Source, kind: str, format: str | None) ->
         drafter = drafter_class(kind)(settings, target, kept)
     if format is None:
         config = {"foredraft_format": 1, "target": describe_target(target), "drafter": asdict(settings)}
-        write_sparse(folder, config, drafter.stored())
+        write_model(folder, config, drafter.stored())
     else:
         tensors = LAYOUTS[kind].tensors(drafter.bfloat16(), format) | {"d2t": kept * 0}
-        write_sparse(folder, LAYOUTS[kind].config(drafter, format, 5), tensors)
+        write_model(folder, LAYOUTS[kind].config(drafter, format, 5), tensors)
 
 
 def peak(folder: Path, target: str, format: str | None, out: Path) -> float:
     """`format` is that of the export. Without one, the drafter is loaded for decoding."""
     before = psutil.Process().memory_info().rss
     checkpoint = Checkpoint(str(folder), target)
-    export_drafter(checkpoint, format, out) if format else checkpoint.load(torch.bfloat16, torch.device("cpu"))
+    if format:
+        export_drafter(checkpoint, format, out)
+    else:
+        checkpoint.load(torch.bfloat16, torch.device("cpu"))
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 1e9
 
 
@@ -79,7 +81,7 @@ def main() -> None:
             size = (folder / "model.safetensors").stat().st_size / 1e9
             for goal in (None, format) if stored else (format,):
                 used = fresh.apply(peak, (folder, target.name, goal, out))
-                written = (out / "model.safetensors").stat().st_size / 1e9 if goal else 0
+                written = sum(file.stat().st_size for file in out.glob("*.safetensors")) / 1e9
                 work = f"export of {written:.1f} GB as {goal}" if goal else "import"
                 print(f"{kind} of {size:.1f} GB as {stored or 'ours'}, {work}: {used:.1f} GB, {used / size:.2f}x")
             shutil.rmtree(out)

@@ -101,10 +101,10 @@ def in_speculators(job: Job) -> Drafts:
 
     return [
         [
-            steps(each["prompt"] + each["tokens"][:at], draft)
-            for at, draft in zip(each["at"], each["drafts"], strict=True)
+            steps(answer["prompt"] + answer["tokens"][:at], draft)
+            for at, draft in zip(answer["at"], answer["drafts"], strict=True)
         ]
-        for each in job["answers"]
+        for answer in job["answers"]
     ]
 
 
@@ -157,8 +157,8 @@ def in_foredraft(checkpoint: str, prompts: Any, k: int, length: int) -> list[dic
         {
             "prompt": answer.request.prompt,
             "tokens": answer.tokens,
-            "drafts": [each.draft for each in answer.rounds],
-            "at": list(accumulate((each.accepted + 1 for each in answer.rounds[:-1]), initial=1)),
+            "drafts": [step.draft for step in answer.rounds],
+            "at": list(accumulate((step.accepted + 1 for step in answer.rounds[:-1]), initial=1)),
         }
         for answer in answers
     ]
@@ -195,8 +195,8 @@ def judge(runtime: str, job: Job, theirs: Drafts) -> bool:
     print(f"{runtime:12} {job['name']:52} {equal} of {total} draft tokens are equal")
     if job["name"] != "trained":
         return equal == total
-    made = sum(len(answer["tokens"]) - 1 for answer in job["answers"])
-    rates = made / sum(map(len, ours)), made / sum(len(drafts) - 1 for drafts in theirs)
+    tokens = sum(len(answer["tokens"]) - 1 for answer in job["answers"])
+    rates = tokens / sum(map(len, ours)), tokens / sum(len(drafts) - 1 for drafts in theirs)
     print(f"{'':12} tokens a round: {rates[0]:.3f} in Foredraft, {rates[1]:.3f} in {runtime}")
     return abs(rates[1] / rates[0] - 1) <= 0.02
 
@@ -210,18 +210,18 @@ def compare(arguments: argparse.Namespace, folder: Path) -> bool:
             continue
         checkpoint = make_drafter(target, values, folder / f"drafter-{index}")
         jobs.append(make_job(name, checkpoint, format, folder / f"export-{index}", prompts, 24))
-    verdicts = []
+    passed = []
     if arguments.speculators:
-        own = [job for job in jobs if job["format"] == "speculators"]
-        for job, drafts in zip(own, run_in("speculators", arguments.speculators, own, folder), strict=True):
+        native = [job for job in jobs if job["format"] == "speculators"]
+        for job, drafts in zip(native, run_in("speculators", arguments.speculators, native, folder), strict=True):
             back = [answer["drafts"] for answer in in_foredraft(job["export"] + "-saved", prompts, K, 24)]
-            verdicts += [judge("speculators", job, drafts), judge("and back", job, back)]
+            passed += [judge("speculators", job, drafts), judge("and back", job, back)]
     if arguments.vllm:
         if arguments.trained:
             jobs.append(make_job("trained", arguments.trained, "vllm", folder / "trained", PROMPTS, 96))
-        found = run_in("vllm", arguments.vllm, jobs, folder)
-        verdicts += [judge("vLLM", job, drafts) for job, drafts in zip(jobs, found, strict=True)]
-    return all(verdicts)
+        theirs = run_in("vllm", arguments.vllm, jobs, folder)
+        passed += [judge("vLLM", job, drafts) for job, drafts in zip(jobs, theirs, strict=True)]
+    return all(passed)
 
 
 def main() -> None:

@@ -68,10 +68,11 @@ class Source:
         )
 
     def rope(self, parameters: dict[str, Any] | None = None, head_dim: int | None = None) -> Rope:
-        """The target's, unless a drafter brings settings of its own."""
+        """The target's, unless a drafter has other RoPE parameters."""
         config = copy.deepcopy(self.config)
-        settings = config.rope_parameters = dict(parameters or config.rope_parameters)
-        width = config.head_dim = head_dim or self.sizes.head_dim
+        config.rope_parameters = dict(parameters or config.rope_parameters)
+        config.head_dim = head_dim or self.sizes.head_dim
+        settings, width = config.rope_parameters, config.head_dim
         if parameters or self.family == "glm4_moe":  # the other families ignore this key
             width = int(width * settings.get("partial_rotary_factor", 1))
         with torch.device("cpu"):
@@ -106,7 +107,7 @@ class Source:
     @cached_property
     def penalties(self) -> dict[str, float]:
         """Those of the generation config that have an effect."""
-        found = {}
+        penalties = {}
         for key, neutral in NEUTRAL_PENALTIES.items():
             if (value := self._generation.get(key)) in (None, neutral):
                 continue
@@ -116,8 +117,8 @@ class Source:
                     f"{self.weights.label} has {key}={value!r} in generation_config.json: "
                     f"it must be a number from {lowest} to {highest}"
                 )
-            found[key] = float(value)
-        return found
+            penalties[key] = float(value)
+        return penalties
 
     def embedding(self) -> Tensor:
         return self._matrix("model.embed_tokens.weight")
@@ -137,27 +138,28 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of a few rows, whatever their dtypes and sharding. It needs few files, and misses some fine-tunes."""
+        """A hash of a few rows, whatever their dtype and sharding. It needs few files, and misses some fine-tunes."""
         parts = "self_attn.q", "self_attn.v", "self_attn.o", "mlp.up", "mlp.down"
         names = [f"model.layers.{self.layers - 1}.{part}_proj.weight" for part in parts]
-        last = [self.weights.tensor(name) for name in names if name in self.weights]
-        matrices = self.embedding(), self.head(), *last
+        last_layer = [self.weights.tensor(name) for name in names if name in self.weights]
+        first_rows = [matrix[:16] for matrix in (self.embedding(), self.head(), *last_layer)]
         digest = hashlib.sha256(f"{self.layers} {self.sizes.vocabulary}".encode())
-        for tensor in (*(matrix[:16] for matrix in matrices), self.weights.tensor("model.norm.weight")):
+        for tensor in (*first_rows, self.weights.tensor("model.norm.weight")):
             digest.update(tensor.bfloat16().float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     @cached_property
     def digest(self) -> str:
-        """Of every byte of the weights' files, wherever they lie."""
+        """A hash of every byte of the weights' files."""
         return _short_hash(self.weights.file_hashes())
 
     @cached_property
     def signs(self) -> str:
-        """Of entries spread over the embedding, as bits in hex. A fine-tune keeps most, and a stranger half."""
+        """The signs of entries across the embedding, in hex. A fine-tune keeps most, an unrelated model half."""
         entries = self.embedding()[:SIGNS].flatten()
         step = len(entries) // SIGNS | 1  # odd, so that it moves through the columns
-        return np.packbits((entries[::step][:SIGNS] > 0).numpy()).tobytes().hex()
+        positive = entries[::step][:SIGNS] > 0
+        return np.packbits(positive.numpy()).tobytes().hex()
 
     def identity(self) -> dict[str, Any]:
         """All about the target that its answers depend on."""

@@ -75,9 +75,9 @@ def quantise(folder, rows=5, columns=8):
         for name in [name for name in tensors if "_proj" in name and name.endswith("weight") and "eh_" not in name]:
             weight = tensors[name]
             scales = torch.rand(-(-len(weight) // rows), weight.shape[1] // columns) / 100 + 0.002
-            each = scales[torch.arange(len(weight)) // rows][:, torch.arange(weight.shape[1]) // columns]
-            tensors[name], tensors[f"{name}_scale_inv"] = (weight / each).to(torch.float8_e4m3fn), scales
-            meant[name] = tensors[name].float() * each
+            factor = scales[torch.arange(len(weight)) // rows][:, torch.arange(weight.shape[1]) // columns]
+            tensors[name], tensors[f"{name}_scale_inv"] = (weight / factor).to(torch.float8_e4m3fn), scales
+            meant[name] = tensors[name].float() * factor
 
     scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
     return edit(folder, to_fp8, quantization_config=scheme | {"weight_block_size": [rows, columns]}), meant

@@ -30,12 +30,12 @@ def make(source, layer=(), speculators=False, prefix=None, embedding=None, dtype
     shapes |= {f"fc_norm.{tap}": (32,) for tap in range(taps) if top.get("fc_norm")}
     for n in range(layer["num_hidden_layers"]):
         width = hidden if n else 2 * hidden
-        own = {"self_attn.q_proj": (q, width), "self_attn.k_proj": (kv, width), "self_attn.v_proj": (kv, width)}
-        own |= {"self_attn.o_proj": (hidden, q), "mlp.down_proj": (hidden, mlp)}
-        own |= dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (mlp, hidden))
-        own |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"] + ["hidden_norm"] * (n == 0), (hidden,))
-        own |= {f"self_attn.{x}_norm": (head,) for x in "qk" if layer["model_type"] == "qwen3"}
-        shapes |= {f"{prefix or f'layers.{n}'}.{name}": shape for name, shape in own.items()}
+        block = {"self_attn.q_proj": (q, width), "self_attn.k_proj": (kv, width), "self_attn.v_proj": (kv, width)}
+        block |= {"self_attn.o_proj": (hidden, q), "mlp.down_proj": (hidden, mlp)}
+        block |= dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (mlp, hidden))
+        block |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"] + ["hidden_norm"] * (n == 0), (hidden,))
+        block |= {f"self_attn.{x}_norm": (head,) for x in "qk" if layer["model_type"] == "qwen3"}
+        shapes |= {f"{prefix or f'layers.{n}'}.{name}": shape for name, shape in block.items()}
     tensors = {
         f"{name}.weight": torch.randn(shape) / 4 if len(shape) > 1 else torch.rand(shape) + 0.5
         for name, shape in shapes.items()
@@ -64,9 +64,9 @@ def write(folder, config, tensors, file="model.safetensors", shards=1):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     files = {name: f"{index % shards}-{file}" if shards > 1 else file for index, name in enumerate(tensors)}
-    for each in set(files.values()):
-        part = {name: tensor for name, tensor in tensors.items() if files[name] == each}
-        (torch.save if file.endswith(".bin") else save_file)(part, folder / each)
+    for shard in set(files.values()):
+        part = {name: tensor for name, tensor in tensors.items() if files[name] == shard}
+        (torch.save if file.endswith(".bin") else save_file)(part, folder / shard)
     if shards > 1:
         (folder / f"{file}.index.json").write_text(json.dumps({"weight_map": files}))
     return str(folder)

@@ -2,19 +2,19 @@
 
 import json
 import threading
+import time
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
-import urllib3
 
 from foredraft import stages
 from foredraft.data.answers import server as client
-from foredraft.data.answers.server import BACKOFF_SECONDS
 from foredraft.data.corpus import Corpus, shard_path
 from foredraft.data.settings import KEY_VARIABLE, ServerSettings
 from foredraft.data.stage import DataStage
@@ -38,6 +38,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def send(self, status, reply):
         self.server.keys.add(self.headers["Authorization"])
+        self.server.headers.update(name.lower() for name in self.headers)
+        self.server.paths.add(self.path)
         self.send_response(status)
         self.send_header("Location", "/moved")
         self.end_headers()
@@ -82,7 +84,9 @@ def running(source):
 def server(running, source, monkeypatch):
     running.models, running.keys = [{"id": "other"}, {"id": "mine", "root": f"org/{Path(source.name).name}"}], set()
     running.change = lambda _, reply: (200, reply)
-    monkeypatch.setattr(client, "BACKOFF_SECONDS", 0)
+    running.headers, running.paths, running.pauses = set(), set(), []
+    clock = SimpleNamespace(**vars(time) | {"sleep": running.pauses.append})
+    monkeypatch.setattr("openai._base_client.time", clock)
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     return running
 
@@ -96,9 +100,9 @@ def config(source, prompts, server, tmp_path):
 
 @pytest.fixture(scope="module")
 def expected(source, prompts, tmp_path_factory):
-    found = samples(tiny.config(source, tmp_path_factory.mktemp("local"), prompts))
-    assert {answer[-1] == 1 for _, answer in found} == {True, False}
-    return found
+    answered = samples(tiny.config(source, tmp_path_factory.mktemp("local"), prompts))
+    assert {answer[-1] == 1 for _, answer in answered} == {True, False}
+    return answered
 
 
 def samples(config):
@@ -202,10 +206,10 @@ def limited(tokens):
 @pytest.mark.parametrize("listed", [20, 22, None])
 def test_a_short_context_cuts_answers_and_costs_only_the_rows_that_do_not_fit(config, server, expected, listed):
     server.models[1]["max_model_len"], server.change = listed, limited(20)
-    found, whole = samples(config), {tuple(prompt): answer for prompt, answer in expected}
-    assert len(found) > 5 and all(answer == whole[tuple(prompt)][: len(answer)] for prompt, answer in found)
+    answered, whole = samples(config), {tuple(prompt): answer for prompt, answer in expected}
+    assert len(answered) > 5 and all(answer == whole[tuple(prompt)][: len(answer)] for prompt, answer in answered)
     if listed == 20:
-        assert found == [(prompt, answer[: 20 - len(prompt)]) for prompt, answer in expected if len(prompt) < 19]
+        assert answered == [(prompt, answer[: 20 - len(prompt)]) for prompt, answer in expected if len(prompt) < 19]
     too_long = sum(len(text) + 3 >= 20 for text in tiny.texts(20))
     assert Corpus.open(Path(config.out) / "data").dropped["too long for the answering server"] == too_long > 0
 
@@ -218,10 +222,8 @@ def test_a_server_with_room_for_no_row_leaves_them_all_to_the_next(config, serve
     assert samples(config) == expected
 
 
-def test_the_default_retries_outlast_a_restart_of_five_minutes(config, server, source, monkeypatch):
-    pauses, aborted = [], []
-    monkeypatch.setattr(client, "BACKOFF_SECONDS", BACKOFF_SECONDS)
-    monkeypatch.setattr(urllib3.Retry, "sleep", lambda retry, _=None: pauses.append(retry.get_backoff_time()))
+def test_the_default_retries_outlast_a_restart_of_five_minutes(config, server, source):
+    pauses, aborted = server.pauses, []
 
     def change(body, reply):
         if not aborted:
@@ -235,6 +237,13 @@ def test_the_default_retries_outlast_a_restart_of_five_minutes(config, server, s
         server.change = change
         assert list(target.complete([request], DecodeSettings(mode="ar"))) == before
     assert sum(pauses) >= 300
+
+
+def test_a_server_that_has_never_answered_gets_half_a_minute(config, server, source, monkeypatch):
+    monkeypatch.setattr(Handler, "do_GET", lambda _: None)  # hangs up
+    with pytest.raises(ForedraftError, match="does not answer"):
+        client.Server(source, ServerSettings(url=config.data.server.url))
+    assert 20 < sum(server.pauses) < 40
 
 
 @pytest.mark.parametrize("penalties", [{}, {"repetition_penalty": 1.25, "presence_penalty": 0.5}])
@@ -280,6 +289,7 @@ def test_a_wrong_server_gets_one_line_and_nothing_is_kept(config, server, monkey
     with pytest.raises(ForedraftError, match=rf"^data\.server\.url=.*{message}") as caught:
         stages.data(config)
     assert KEY not in str(caught.value) and not list(Path(config.out).rglob("shard*"))
+    assert "/moved" not in server.paths
 
 
 def test_a_model_of_another_name_must_be_named(config, server, expected):
@@ -296,6 +306,27 @@ def test_the_key_is_sent_and_never_kept(config, server, monkeypatch, caplog):
     stages.train(config)
     assert server.keys == {f"Bearer {KEY}"} and KEY not in caplog.text
     assert not any(KEY.encode() in file.read_bytes() for file in Path(config.out).rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize("key", [None, KEY])
+def test_the_environment_changes_neither_what_is_sent_nor_where(config, server, source, monkeypatch, key):
+    here = config.data.server.url
+    variables = dict.fromkeys(["OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"], "private")
+    variables |= {"OPENAI_BASE_URL": f"{here}/elsewhere", "http_proxy": here, "no_proxy": "", KEY_VARIABLE: key or ""}
+    variables["OPENAI_CUSTOM_HEADERS"] = "X-Team: priv\N{LATIN SMALL LETTER E WITH ACUTE}\nAUTHORIZATION: private"
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    client.Server(source, config.data.server).close()
+    assert server.keys == {key and f"Bearer {key}"}
+    assert server.paths == {"/v1/models", "/v1/completions"}  # a proxy would be sent the whole address
+    plain = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
+    assert server.headers <= plain | {"authorization", "x-stainless-retry-count", "x-stainless-read-timeout"}
+
+
+def test_a_port_that_does_not_exist_gets_one_line(source, server):
+    with pytest.raises(ForedraftError, match=r"^data\.server\.url=.* cannot be used"):
+        client.Server(source, ServerSettings(url=f"http://127.0.0.1:{server.server_port + 2**16}"))
+    assert not server.paths
 
 
 @pytest.mark.parametrize("url", ["127.0.0.1:8000", f"http://me:{KEY}@127.0.0.1", f"http://127.0.0.1/v1?key={KEY}"])

@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 from published import TAPS
+from safetensors.torch import load_file
 from test_target import LLAMA3
 from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama as llama
@@ -54,9 +55,9 @@ def assert_drafts_alike(checkpoint, config, weights):
         tiny.verifier_for(checkpoint.target), speculator, [request], DecodeSettings("sd", 5, copy=False)
     )
     assert answer.rounds
-    for each in answer.rounds:
-        assert published.draft(config, weights, target, request.prompt + answer.tokens[:length], 5) == each.draft
-        length += each.accepted + 1
+    for step in answer.rounds:
+        assert published.draft(config, weights, target, request.prompt + answer.tokens[:length], 5) == step.draft
+        length += step.accepted + 1
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_a_memorised_answer_is_fully_accepted_after_export(source, verifier, tmp
             == answer[at : at + 5]
         )
     (live,) = tiny.run(verifier, LocalSpeculator(drafter), [request], DecodeSettings("ssd", copy=False))
-    assert [(each.accepted, each.hit) for each in live.rounds[1:]] == [(5, True)] * 5
+    assert [(step.accepted, step.hit) for step in live.rounds[1:]] == [(5, True)] * 5
 
 
 def test_the_vocabulary_goes_out_as_offsets_and_a_mask(tmp_path):
@@ -129,6 +130,25 @@ def test_mtp_goes_out_in_mimos_layout(source, tmp_path):
     assert config["architectures"] == ["MiMoForCausalLM"]
 
 
+def test_a_large_mtp_goes_out_in_shards_which_replace_an_earlier_single_file(source, tmp_path, monkeypatch):
+    checkpoint, out = saved(source, tmp_path, kind="mtp", vocabulary=None), tmp_path / "export"
+    whole = {name: tensor.clone() for name, tensor in exported(checkpoint, tmp_path)[1].items()}
+    monkeypatch.setattr(LAYOUTS["mtp"], "max_shard_bytes", 20_000)
+    export_drafter(checkpoint, "vllm", out, k=2)
+    files = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(files.values())) > 1 and not (out / "model.safetensors").exists()
+    torch.testing.assert_close({name: load_file(out / files[name])[name] for name in files}, whole, atol=0, rtol=0)
+
+
+def test_a_cut_off_export_is_written_again(source, tmp_path):
+    checkpoint, file = saved(source, tmp_path), tmp_path / "export" / "model.safetensors"
+    export_drafter(checkpoint, "vllm", file.parent)
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-100])
+    export_drafter(checkpoint, "vllm", file.parent)
+    assert file.read_bytes() == whole
+
+
 def test_medusa_goes_out_with_a_whole_head_that_drafts_only_its_vocabulary(source, tmp_path):
     checkpoint = saved(source, tmp_path, [1, 4, 6], kind="medusa", heads=2)
     command = export_drafter(checkpoint, "vllm", tmp_path / "export")
@@ -147,7 +167,7 @@ def test_medusa_goes_out_with_a_whole_head_that_drafts_only_its_vocabulary(sourc
     assert unbiased.weight.any() and not unbiased.bias.any()
 
 
-@pytest.mark.parametrize(("kind", "format"), [(kind, each) for kind in LAYOUTS for each in LAYOUTS[kind].formats])
+@pytest.mark.parametrize(("kind", "format"), [(kind, name) for kind in LAYOUTS for name in LAYOUTS[kind].formats])
 def test_naming_the_runtime_gives_a_drafter_that_it_takes(tmp_path, kind, format):
     source, out = tiny.make_target(tmp_path / "target", rope_parameters=LLAMA3), tmp_path / "it's out"
     settings = design(drafter_settings(kind), source, format)

@@ -58,10 +58,10 @@ def plain_mtp(target, tokens, state):
     """vLLM's MTP layer, from transformers' decoder layer and the tensors under their published names."""
     tensors, mimo = {name: x.to(tiny.DEVICE) for name, x in stored(target).items()}, target.family == "mimo"
     prefix = "model.mtp_layers.0." if mimo else "model.layers.8."
-    own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    weights = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     def norm(name, x):
-        return F.rms_norm(x, [32], own[f"{name}.weight"], target.config.rms_norm_eps)
+        return F.rms_norm(x, [32], weights[f"{name}.weight"], target.config.rms_norm_eps)
 
     embedded = tensors["model.embed_tokens.weight"][tokens]
     embedded[:, 0] = 0
@@ -69,8 +69,8 @@ def plain_mtp(target, tokens, state):
         x = torch.cat([norm("hidden_layernorm", state), norm("token_layernorm", embedded)], -1)
     else:
         x = torch.cat([norm("enorm", embedded), norm("hnorm", state)], -1)
-    x = x @ own["input_proj.weight" if mimo else "eh_proj.weight"].T
-    in_last_place = tensors | {f"model.layers.7.{name}": tensor for name, tensor in own.items()}
+    x = x @ weights["input_proj.weight" if mimo else "eh_proj.weight"].T
+    in_last_place = tensors | {f"model.layers.7.{name}": tensor for name, tensor in weights.items()}
     kind = type(AutoModelForCausalLM.from_config(target.config))
     model = kind.from_pretrained(None, config=target.config, state_dict=in_last_place).model.to(tiny.DEVICE)
     model.layers, model.norm = model.layers[7:], torch.nn.Identity()

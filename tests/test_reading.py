@@ -84,7 +84,7 @@ FILES = {
 @pytest.mark.parametrize("windows", [False, True])
 def test_same_prompts_however_saved(write, name, windows):
     content = "\ufeff" + FILES[name].replace("\n", "\r\n") if windows else FILES[name]
-    assert [found.messages for found in read(write(name, content))] == [[user(text)] for text in PROMPTS]
+    assert [row.messages for row in read(write(name, content))] == [[user(text)] for text in PROMPTS]
 
 
 def saved(rows, separator=","):
@@ -111,8 +111,8 @@ def saved(rows, separator=","):
 def test_a_title_is_not_the_header(write, title, separator):
     content = (title + "id,prompt,category\n1,Why?,chat\n2,question,math\n").replace(",", separator)
     dropped = Counter()
-    found = read(write("p.csv", content), dropped)
-    assert [(row.messages, row.category) for row in found] == [([user("Why?")], "chat"), ([user("question")], "math")]
+    rows = read(write("p.csv", content), dropped)
+    assert [(row.messages, row.category) for row in rows] == [([user("Why?")], "chat"), ([user("question")], "math")]
     assert dropped == {"line above the header": title.count("\n")}
 
 
@@ -183,11 +183,11 @@ def test_a_cell_of_json_messages_is_a_conversation(write, name, row, column, mes
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), name)
     else:
         write(name, saved([row, row.values()], "\t" if name.endswith(".tsv") else ","))
-    assert [found.messages for found in read(name, column=column)] == [messages]
+    assert [conversation.messages for conversation in read(name, column=column)] == [messages]
 
 
 def test_a_line_of_json_messages_is_a_conversation(write):
-    assert [found.messages for found in read(write("p.txt", f"a\n{json.dumps(CHAT)}"))] == [[user("a")], CHAT]
+    assert [row.messages for row in read(write("p.txt", f"a\n{json.dumps(CHAT)}"))] == [[user("a")], CHAT]
 
 
 def test_files_about_the_data_are_not_prompts(write):
@@ -271,9 +271,9 @@ def test_layouts(write, row, messages):
 
 def test_prompt_category_and_origin(write):
     turns = [user("q"), assistant("a"), user("r"), assistant("b"), assistant("c")]
-    (found,) = read(write("p.jsonl", "\n" + jsonl({"messages": turns, "category": "math"})))
-    assert (found.prompt, found.messages) == (turns[:3], turns)
-    assert (found.category, found.origin) == ("math", "p.jsonl, line 2")
+    (row,) = read(write("p.jsonl", "\n" + jsonl({"messages": turns, "category": "math"})))
+    assert (row.prompt, row.messages) == (turns[:3], turns)
+    assert (row.category, row.origin) == ("math", "p.jsonl, line 2")
 
 
 def test_tool_calls_and_reasoning(write):
@@ -297,8 +297,8 @@ def test_parquet_adds_no_fields(write):
     calls = [{"type": "function", "function": {"name": "f", "arguments": {name: 1}}} for name in "ab"]
     chats = [[user("q"), assistant("") | {"tool_calls": [call]}] for call in calls]
     parquet.write_table(pyarrow.table({"messages": chats}), "p.parquet")
-    found = [(conversation.origin, conversation.messages) for conversation in read("p.parquet")]
-    assert found == [("p.parquet, row 1", chats[0]), ("p.parquet, row 2", chats[1])]
+    rows = [(conversation.origin, conversation.messages) for conversation in read("p.parquet")]
+    assert rows == [("p.parquet, row 1", chats[0]), ("p.parquet, row 2", chats[1])]
     with pytest.raises(ForedraftError, match=r"bad\.parquet: not a valid Parquet file"):
         read(write("bad.parquet", "prompt"))
 
@@ -429,8 +429,8 @@ def test_a_hub_data_set_is_streamed_without_decoding_its_images(hub):
     features = datasets.Features(question=datasets.Value("string"), images=datasets.List(datasets.Image()))
     row = {"question": "q", "images": [{"bytes": b"no image", "path": None}]}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row], features.arrow_schema), hub / "0.parquet")
-    (found,) = read("owner/set-v1.5:c++", split="test")
-    assert (found.messages, found.origin) == ([user("q")], "owner/set-v1.5:c++, row 1")
+    (conversation,) = read("owner/set-v1.5:c++", split="test")
+    assert (conversation.messages, conversation.origin) == ([user("q")], "owner/set-v1.5:c++, row 1")
     assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     with pytest.raises(ForedraftError, match=r"eval\.split=train: Bad split.*'test'"):
         read("owner/set-v1.5:c++")
@@ -443,14 +443,14 @@ def test_a_hub_data_set_gives_the_conversations_of_its_file(hub):
     other = {"role": "assistant", "tool_calls": [{"function": {"name": "g", "arguments": {"y": "NA"}}}]}
     (hub / "chat.jsonl").write_text(jsonl(*({"messages": [user("007"), turn]} for turn in (call, other))))
     streamed, local = read("owner/set-v1.5:en", split="test"), read(hub / "chat.jsonl")
-    assert [each.messages for each in streamed] == [each.messages for each in local]
+    assert [row.messages for row in streamed] == [row.messages for row in local]
 
 
 def test_a_csv_on_the_hub_is_read_as_written(hub):
     rows = [["prompt", "answer"], ["NA", "007"], ["", "1"], [json.dumps(CHAT), ""]]
     (hub / "rows.csv").write_text(saved(rows))
-    found = read("owner/set-v1.5:en", split="test")
-    assert [each.messages for each in found] == [[user("NA"), assistant("007")], CHAT]
+    conversations = read("owner/set-v1.5:en", split="test")
+    assert [row.messages for row in conversations] == [[user("NA"), assistant("007")], CHAT]
 
 
 def test_a_stream_that_breaks_says_where(hub):

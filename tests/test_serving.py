@@ -51,14 +51,14 @@ def test_a_target_beside_which_the_runtime_cannot_draft_is_refused(tmp_path, fam
         experts = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
         target = tiny.make_target(tmp_path, family, **(experts if family == "qwen2_moe" else {}))
     pairs = [(kind, format) for kind in ("eagle3", "mtp") for format in ("vllm", "vllm-ascend", "sglang")]
-    found = set()
+    refusals = set()
     for kind, format in [*pairs, ("medusa", "vllm")]:
         try:
             check_exportable(design(drafter_settings(kind), target, format), target, format)
         except ForedraftError as refusal:
             assert ": set " in str(refusal)
-            found.add((kind, format))
-    assert found == refused
+            refusals.add((kind, format))
+    assert refusals == refused
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ def test_a_sharded_target_decodes_as_a_whole_one(source, verifier, speculators):
     sharded = load_verifier(source, "float32", tiny.DEVICE, False, DEVICES)
     assert [len(kv) for kv in sharded.target.cache.parts] == [3, 2, 3]
     tokens = torch.randint(32, (300,)).tolist()
-    for each in verifier, sharded:
-        each.configure(DecodeSettings(), taps=(0, 3, 4, 8, 9))
+    for side in verifier, sharded:
+        side.configure(DecodeSettings(), taps=(0, 3, 4, 8, 9))
     torch.testing.assert_close(sharded.features(tokens), verifier.features(tokens), atol=1e-4, rtol=1e-4)
     # Requests share a prefix and leave at different times, and trees have gaps to close: all move stored keys.
     batch = tiny.requests(6)

@@ -1,4 +1,4 @@
-"""A sample is what serving would show and the target would write, under small templates with each family's habits."""
+"""A sample is what serving would show and the target would write, under small templates with jinja family's habits."""
 
 import json
 from collections import Counter
@@ -39,7 +39,7 @@ def sample(source, tmp_path):
         run.source.stop_tokens = frozenset(stops)
         run.path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         mix = Mix(run.source, DataSettings(path=str(run.path), **{"answers": "file"} | settings))
-        return [(found.prompt, found.answer) for found in mix.texts(run.dropped)]
+        return [(turn.prompt, turn.answer) for turn in mix.texts(run.dropped)]
 
     return run
 
@@ -88,34 +88,34 @@ REASONED = [
 def test_reasoning_follows_the_templates_mode_whichever_field_holds_it(sample, mode):
     text, options, reasoned, plain = MODES[mode]
     rows = [[user("a"), turn, user("b"), turn] for turn in (*REASONED, assistant("yes"))]
-    found = sample(text, *rows, options=options)
-    assert [answer for _, answer in found] == [reasoned + "<end>"] * 2 * len(REASONED) + [plain + "<end>"] * 2
-    later = {prompt for prompt, _ in found[1:-2:2]}
+    samples = sample(text, *rows, options=options)
+    assert [answer for _, answer in samples] == [reasoned + "<end>"] * 2 * len(REASONED) + [plain + "<end>"] * 2
+    later = {prompt for prompt, _ in samples[1:-2:2]}
     assert len(later) == 1 and later.pop().count("why") == (mode == "a part of the content")
 
 
 def test_a_column_beside_the_answer_is_its_reasoning_unless_it_is_a_label(sample):
     rows = [{"prompt": "a", "reasoning": text, "response": "yes"} for text in ("it is so", "off")]
-    found = sample(template(FIELD), *rows)
-    assert [answer for _, answer in found] == ["<think>it is so</think>yes<end>", "<think></think>yes<end>"]
+    samples = sample(template(FIELD), *rows)
+    assert [answer for _, answer in samples] == ["<think>it is so</think>yes<end>", "<think></think>yes<end>"]
 
 
 def test_to_a_template_that_knows_no_reasoning_tags_are_text(sample):
-    found = sample(template(), [user("a"), REASONED[0]], [user("a"), assistant("<think>why</think>yes")])
-    assert [answer for _, answer in found] == ["yes<end>", "<think>why</think>yes<end>"]
+    samples = sample(template(), [user("a"), REASONED[0]], [user("a"), assistant("<think>why</think>yes")])
+    assert [answer for _, answer in samples] == ["yes<end>", "<think>why</think>yes<end>"]
 
 
 def test_reasoning_that_is_not_closed_is_dropped_and_an_empty_turn_has_nothing_to_draft(sample):
-    found = sample(template(FIELD), [user("a"), assistant("<think>hm")], [user("b"), assistant(" ")])
-    assert found == [("<user>b<bot>", "<end>")] and sample.dropped == {"the answer's reasoning is not closed": 1}
+    samples = sample(template(FIELD), [user("a"), assistant("<think>hm")], [user("b"), assistant(" ")])
+    assert samples == [("<user>b<bot>", "<end>")] and sample.dropped == {"the answer's reasoning is not closed": 1}
 
 
 def call(number, arguments='{"n":7}'):
     return {"id": f"call_0123456789{number}", "type": "function", "function": {"arguments": arguments, "name": "f"}}
 
 
-def calling(each):
-    return "{{ m.content }}{% for c in m.tool_calls %}" + each + "{% endfor %}<end>"
+def calling(jinja):
+    return "{{ m.content }}{% for c in m.tool_calls %}" + jinja + "{% endfor %}<end>"
 
 
 ROUND_TRIP = [
@@ -229,6 +229,9 @@ def test_evaluation_takes_the_prompts_that_can_be_served(sample, caplog):
         ),
         ("<user>a<bot>b", [("<user>a<bot>", "b<end>")]),
         ({"prompt": "<user>a<bot>", "completion": "b<end>"}, [("<user>a<bot>", "b<end>")]),
+        ({"text": "<user>a<bot>b", "output": "b"}, [("<user>a<bot>", "b<end>")]),
+        ({"prompt": "<user>a<bot>b", "completion": "c"}, [("<user>a<bot>", "bc<end>")]),
+        ({"text": "<user>be brief a<bot>b<end>", "system": "be brief"}, [("<user>be brief a<bot>", "b<end>")]),
         ({"prompt": "<user>a", "completion": "b"}, [("<user>a<bot>", "b<end>")]),
         (
             {"prompt": "is <user> or <bot> a tag", "completion": "b"},
@@ -267,6 +270,11 @@ RESPONSE = {"choices": [{"message": assistant("d", reasoning="why"), "finish_rea
 )
 def test_a_log_gives_the_turn_that_was_served(sample, row):
     assert sample(template(FIELD), row) == [("<user>a<bot>b<end><user>c<bot>", "<think>why</think>d<end>")]
+
+
+def test_a_logged_request_keeps_its_instructions_as_the_system_prompt(sample):
+    row = {"request": {"instructions": "be brief", "input": "a"}, "response": {"object": "response"}}
+    assert sample(template(), row, answers="target") == [("<tool>be brief<user>a<bot>", None)]
 
 
 def test_a_logged_request_keeps_its_own_mode_and_a_failed_one_is_counted(sample):

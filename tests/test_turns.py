@@ -38,8 +38,8 @@ def with_template(source, template):
 
 def turns(source, path, dropped=None, **settings):
     mix = Mix(source, DataSettings(path=path, answers="file", **settings))
-    found = encode_turns(source, list(mix.texts(Counter() if dropped is None else dropped)))
-    return [tuple(map(source.tokenizer.decode, turn[:2])) for turn in found]
+    encoded = encode_turns(source, list(mix.texts(Counter() if dropped is None else dropped)))
+    return [tuple(map(source.tokenizer.decode, turn[:2])) for turn in encoded]
 
 
 def configure(source, out, **data):
@@ -134,14 +134,14 @@ def test_turns_past_the_context_are_counted(source, tmp_path):
 def test_the_target_answers_every_turn_after_the_files_earlier_ones(source, tmp_path):
     path = write(tmp_path / "a.jsonl", chat("a", "b", "c", "d"), chat("", "hello", "e", "f", "g")[1:])
     corpus = Corpus.open(stages.data(configure(source, tmp_path, path=path, turns="all")))
-    found, model = [corpus[index] for index in range(len(corpus))], tiny.reference(source)
-    assert sorted(source.tokenizer.decode(prompt).replace("<end>", "") for prompt, _ in found) == [
+    samples, model = [corpus[index] for index in range(len(corpus))], tiny.reference(source)
+    assert sorted(source.tokenizer.decode(prompt).replace("<end>", "") for prompt, _ in samples) == [
         "<bot>hello<user>e<bot>",
         "<bot>hello<user>e<bot>f<user>g<bot>",
         "<user>a<bot>",
         "<user>a<bot>b<user>c<bot>",
     ]
-    assert all(answer == tiny.generated(model, Request(prompt, 24, source.stop_tokens)) for prompt, answer in found)
+    assert all(answer == tiny.generated(model, Request(prompt, 24, source.stop_tokens)) for prompt, answer in samples)
 
 
 def test_a_conversation_is_on_one_side_of_the_split(source, tmp_path):

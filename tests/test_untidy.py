@@ -93,7 +93,7 @@ def test_d2t_alone_decides_the_vocabulary(source, tmp_path):
     stale = tensors | {"t2d": torch.ones(32, dtype=torch.bool)}
     assert_same_drafter(source, tmp_path, (without(config, "draft_vocab_size"), stale), (config, tensors))
     unmapped = opened(source, tmp_path / "in", config, without(tensors, "d2t", "t2d"))
-    assert unmapped.found.vocabulary.tolist() == list(range(16))
+    assert unmapped.manifest.vocabulary.tolist() == list(range(16))
 
 
 @pytest.mark.parametrize("size", [32, None])

@@ -1,4 +1,4 @@
-"""Who continues prompts for the data stage: the target in this process, or a server that runs it."""
+"""Answers from the target in this process, and the protocol that a server's answers follow too."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,10 +13,10 @@ from foredraft.inference.messages import Answer, Draft, Request, Verdict
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
 
-SLOTS_A_ROW = 512  # a batch of longer requests gets fewer rows, so that its cache stays the same size
+SLOTS_PER_ROW = 512  # a batch of longer requests gets fewer rows, so that its cache stays the same size
 
 
-class Completes(Protocol):
+class Answerer(Protocol):
     ahead: int  # how many shards to hand over before their answers are needed
 
     def complete(self, requests: list[Request], sampling: DecodeSettings) -> Iterator[tuple[int, list[int]]]:
@@ -37,14 +37,15 @@ class LocalTarget:
     ) -> Iterator[tuple[int, list[int]]]:
         """`writer` gets the target's states for those texts that it has room for."""
         for batch in self._batches(requests):
-            settings, members = replace(sampling, batch_size=len(batch)), [requests[index] for index in batch]
+            settings = replace(sampling, batch_size=len(batch))
+            members = [requests[index] for index in batch]
             lengths = [len(request.prompt) + request.max_new_tokens for request in members]
             kept = [row for row, length in enumerate(lengths) if writer and writer.admits(length)]
             self.verifier.configure(settings, writer.taps if writer and kept else ())
-            watched = _WatchedVerifier(self.verifier, kept, self.advance)
-            for answer in decode(members, settings, watched):
+            recorder = _RecordingVerifier(self.verifier, kept, self.advance)
+            for answer in decode(members, settings, recorder):
                 if answer.done:
-                    if writer and (states := watched.states.pop(answer.index, None)):
+                    if writer and (states := recorder.states.pop(answer.index, None)):
                         writer.add(answer.request.prompt + answer.tokens[:-1], torch.cat(states))
                     yield batch[answer.index], answer.tokens
 
@@ -53,7 +54,7 @@ class LocalTarget:
         waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
         while waiting:
             longest = requests[waiting[0]]
-            rows = max(1, self.batch_size * SLOTS_A_ROW // (len(longest.prompt) + longest.max_new_tokens))
+            rows = max(1, self.batch_size * SLOTS_PER_ROW // (len(longest.prompt) + longest.max_new_tokens))
             yield waiting[:rows]
             del waiting[:rows]
 
@@ -61,7 +62,7 @@ class LocalTarget:
         self.verifier.target.release()
 
 
-class _WatchedVerifier:
+class _RecordingVerifier:
     """Reports progress, and collects the taps of the requests that are to be `kept`."""
 
     def __init__(self, verifier: Verifier, kept: list[int], advance: Callable[[int], None]) -> None:
@@ -84,6 +85,7 @@ class _WatchedVerifier:
     def _collect(self, verdicts: list[Verdict]) -> list[Verdict]:
         if kept := [verdict for verdict in verdicts if verdict.request in self.states]:
             joined = torch.cat([verdict.taps for verdict in kept]).to("cpu", STORED_DTYPE)  # one copy from the device
-            for verdict, rows in zip(kept, joined.split([len(each.taps) for each in kept]), strict=True):
-                self.states[verdict.request].append(rows)
+            lengths = [len(verdict.taps) for verdict in kept]
+            for verdict, taps in zip(kept, joined.split(lengths), strict=True):
+                self.states[verdict.request].append(taps)
         return verdicts

@@ -21,13 +21,8 @@ log = logging.getLogger(__name__)
 
 def read_prompts(source: Source, settings: EvalSettings) -> list[Prompt]:
     drops = Drops(Counter())
-    conversations: Iterator[Conversation]
     if settings.path is None:
-        conversations = (
-            Conversation([{"role": "user", "content": text}], "a built-in prompt", category)
-            for row in zip(*GENERAL_PROMPTS.values(), strict=True)
-            for category, text in zip(GENERAL_PROMPTS, row, strict=True)
-        )
+        conversations = _built_in()
     else:
         conversations = read_conversations(
             settings.path, key="eval", dropped=drops.counts, column=settings.column, split=settings.split
@@ -41,10 +36,18 @@ def read_prompts(source: Source, settings: EvalSettings) -> list[Prompt]:
     return prompts
 
 
+def _built_in() -> Iterator[Conversation]:
+    """The categories take turns, so that any `limit` covers them evenly."""
+    for texts in zip(*GENERAL_PROMPTS.values(), strict=True):
+        for category, text in zip(GENERAL_PROMPTS, texts, strict=True):
+            yield Conversation([{"role": "user", "content": text}], "a built-in prompt", category)
+
+
 def _servable(source: Source, conversations: Iterator[Conversation], drops: Drops) -> Iterator[Prompt]:
     for row in conversations:
         with drops.counting(row.origin):
-            (tokens,) = encode_rendered(source, [turns_of(source, row).prompt(-1)])
+            text = turns_of(source, row).prompt(-1)
+            (tokens,) = encode_rendered(source, [text])
             if len(tokens) < source.context:
                 yield Prompt(row.prompt[-1]["content"], tokens, row.category)
             else:

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from foredraft.data.answers.from_file import plain_answer, render_answer
-from foredraft.data.prompts.templated import Split, split_templated
+from foredraft.data.prompts.templated import RenderedTurn, split_templated
 from foredraft.data.readers.conversations import Conversation, UnusableRow
 from foredraft.models.chat.prompts import render_prompt
-from foredraft.models.chat.template import TemplateRefusal, template_of
+from foredraft.models.chat.template import ChatTemplate, TemplateRefusal, template_of
 from foredraft.models.source import Source
 
 NO_ANSWER = "no answer in the file"
-TOO_LONG = "the prompt fills the target's context"
+FILLS_CONTEXT = "the prompt fills the target's context"
 
 
 class Turns(Protocol):
@@ -27,24 +27,24 @@ class Turns(Protocol):
 
 
 def turns_of(source: Source, row: Conversation) -> Turns:
-    if source.tokenizer.chat_template is not None and (
-        splits := split_templated(template_of(source, row.options), row)
-    ):
-        return _Templated(splits)
-    return _Messages(source, row)
+    if source.tokenizer.chat_template is None:
+        return _Messages(source, row, None)
+    template = template_of(source, row.options)
+    rendered = split_templated(template, row)
+    return _Templated(rendered) if rendered else _Messages(source, row, template)
 
 
 class _Messages:
-    def __init__(self, source: Source, row: Conversation) -> None:
-        self.source, self.row, self.starts = source, row, row.answer_starts
-        self.template = None if source.tokenizer.chat_template is None else template_of(source, row.options)
+    def __init__(self, source: Source, row: Conversation, template: ChatTemplate | None) -> None:
+        self.source, self.row, self.template = source, row, template
+        self.starts = row.answer_starts
         self.calls = [start < len(row.messages) and "tool_calls" in row.messages[start] for start in self.starts]
 
     def prompt(self, index: int) -> str:
         """Rendered afresh for each turn, as in serving: a template may drop earlier reasoning."""
-        before = self.row.messages[: self.starts[index]]
-        text = render_prompt(self.source, before, self.row.tools, options=self.row.options)
-        if self.template and any(message["role"] == "tool" for message in before) and not self.template.shows_results:
+        history = self.row.messages[: self.starts[index]]
+        text = render_prompt(self.source, history, self.row.tools, options=self.row.options)
+        if self.template and any(message["role"] == "tool" for message in history) and not self.template.shows_results:
             raise UnusableRow("the chat template leaves out a tool's result")
         if not text:
             raise UnusableRow("the chat template leaves out the prompt")
@@ -62,14 +62,15 @@ class _Messages:
 
 
 class _Templated:
-    def __init__(self, splits: list[Split]) -> None:
-        self.splits, self.calls = splits, [False] * len(splits)
+    def __init__(self, turns: list[RenderedTurn]) -> None:
+        self.turns = turns
+        self.calls = [False] * len(turns)
 
     def prompt(self, index: int) -> str:
-        return self.splits[index].prompt
+        return self.turns[index].prompt
 
     def answer(self, index: int, prompt: str) -> str:
-        if (answer := self.splits[index].answer) is None:
+        if (answer := self.turns[index].answer) is None:
             raise UnusableRow(NO_ANSWER)
         return answer
 
@@ -95,7 +96,9 @@ class Drops:
         self.firsts.setdefault(reason, example)
 
     def add_too_long(self, source: Source, origin: str, tokens: int) -> None:
-        self.add(TOO_LONG, f"{origin} has {tokens} tokens, and the target's context has a limit of {source.context}")
+        self.add(
+            FILLS_CONTEXT, f"{origin} has {tokens} tokens, and the target's context has a limit of {source.context}"
+        )
 
     def describe(self) -> str:
         return "".join(f" First: {example}." for example in self.firsts.values())

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from foredraft.models.chat.reasoning import REASONING_FIELDS
 from foredraft.models.chat.tool_calls import parse_arguments
 from foredraft.models.errors import ForedraftError
 
@@ -20,8 +21,7 @@ COLUMN_TIERS = (
 LOG_COLUMNS = ("request",)
 PROMPT_COLUMNS = frozenset(name for tier in (*COLUMN_TIERS, LOG_COLUMNS) for name in tier)
 ANSWER_COLUMNS = ("completion", "response", "output", "answer")
-REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
-LABEL = re.compile(r"[\w-]*", re.ASCII)
+SINGLE_WORD = re.compile(r"[\w-]*", re.ASCII)
 CONTENT_PARTS = ("text", "image", "image_url", "audio", "input_audio")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -39,7 +39,7 @@ class Conversation:
     origin: str  # "prompts.jsonl, line 3", for error messages
     category: str | None = None
     tools: list[dict[str, Any]] | None = None
-    options: dict[str, Any] | None = None  # the row's own arguments for the chat template
+    options: dict[str, Any] | None = None  # the row's arguments for the chat template
     logged: bool = False  # one request of a log, whose earlier turns have rows of their own
     cut_off: bool = False  # the logged answer did not reach its end
 
@@ -56,7 +56,7 @@ class Conversation:
         """How many messages precede each assistant turn that replies to someone, a missing last one included."""
         roles = [*(message["role"] for message in self.messages), "assistant"]
         later = range(roles.index("user") + 1, len(roles))
-        return [index for index in later if roles[index] == "assistant" != roles[index - 1]]
+        return [index for index in later if roles[index] == "assistant" and roles[index - 1] != "assistant"]
 
 
 class UnusableRow(Exception):
@@ -72,7 +72,8 @@ def to_conversation(row: Any, origin: str, *, key: str, column: str | None) -> C
         if request := _logged_request(fields, column):
             fields, column = fields | request, None
         reply, finish_reason = None, None
-        if (response := _server_response(fields.get("response"), logged=bool(request))) is not None:
+        response = _server_response(fields.get("response"), logged=bool(request))
+        if response is not None:
             del fields["response"]
             reply, finish_reason = _reply(response)
         messages = _messages(fields, _prompt_column(fields, key, column), reply)
@@ -81,32 +82,39 @@ def to_conversation(row: Any, origin: str, *, key: str, column: str | None) -> C
         raise ForedraftError(f"{origin}: {error}") from None
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise UnusableRow("empty prompt")
-    category = "" if fields.get("category") is None else str(fields["category"]).strip()
-    cut_off = finish_reason in ("length", "abort", "content_filter")
-    return Conversation(messages, origin, category or None, tools or None, options, bool(request), cut_off)
+    category = fields.get("category")
+    return Conversation(
+        messages,
+        origin,
+        category=None if category is None else str(category).strip() or None,
+        tools=tools or None,
+        options=options,
+        logged=bool(request),
+        cut_off=finish_reason in ("length", "abort", "content_filter"),
+    )
 
 
-def fold(name: str) -> str:
+def fold_name(name: str) -> str:
     return name.strip().lower()
 
 
 def _fields(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"expected {what} with named fields, found {value!r:.40}")
-    fields = {fold(name): item for name, item in value.items()}
+    fields = {fold_name(name): item for name, item in value.items()}
     if len(fields) < len(value):
         raise ValueError(f"two fields have the same name, among {list(value)!r:.200}")
     return fields
 
 
 def _objects(value: Any, name: str) -> list[dict[str, Any]]:
-    objects = _unquoted(value)
+    objects = _from_json(value)
     if not (isinstance(objects, list) and all(isinstance(item, dict) for item in objects)):
         raise ValueError(f"{name!r} should be a list of objects, found {value!r:.40}")
     return objects
 
 
-def _unquoted(value: Any) -> Any:
+def _from_json(value: Any) -> Any:
     """CSV cells and OpenAI's tool arguments hold nested values as JSON text."""
     if isinstance(value, str):
         with suppress(ValueError):
@@ -116,16 +124,20 @@ def _unquoted(value: Any) -> Any:
 
 def _body(value: Any) -> Any:
     """Batch files put a request or a response under `body`."""
-    value = _unquoted(value)
-    return _unquoted(value["body"]) if isinstance(value, dict) and value.get("body") else value
+    value = _from_json(value)
+    return _from_json(value["body"]) if isinstance(value, dict) and value.get("body") else value
 
 
 def _logged_request(fields: dict[str, Any], column: str | None) -> dict[str, Any] | None:
     """The fields of the request, if the row is a log's pair of request and response."""
-    request = _body(fields.get("request")) if column is None or fold(column) in LOG_COLUMNS else None
+    if column is not None and fold_name(column) not in LOG_COLUMNS:
+        return None
+    request = _body(fields.get("request"))
     if not isinstance(request, dict):
         return None
     request = _fields(request, "a request")
+    if request.get("instructions"):  # the Responses API's name
+        request.setdefault("system", request["instructions"])
     return request if request.keys() & PROMPT_COLUMNS else None
 
 
@@ -154,13 +166,13 @@ def _reply(response: dict[str, Any]) -> tuple[dict[str, Any] | None, Any]:
 
 
 def _prompt_column(fields: dict[str, Any], key: str, column: str | None) -> str:
-    tiers = [(fold(column),)] if column else [*COLUMN_TIERS, LOG_COLUMNS]
+    tiers = [(fold_name(column),)] if column else [*COLUMN_TIERS, LOG_COLUMNS]
     for tier in tiers:
-        found = [name for name in tier if fields.get(name) is not None]
-        if len(found) > 1:
-            raise ValueError(f"the prompt could be {' or '.join(map(repr, found))}; choose with {key}.column")
-        if found:
-            return found[0]
+        filled = [name for name in tier if fields.get(name) is not None]
+        if len(filled) > 1:
+            raise ValueError(f"the prompt could be {' or '.join(map(repr, filled))}; choose with {key}.column")
+        if filled:
+            return filled[0]
     if any(name in fields for tier in tiers for name in tier):
         raise UnusableRow("empty prompt")
     wanted = repr(column) if column else "prompt"
@@ -168,7 +180,7 @@ def _prompt_column(fields: dict[str, Any], key: str, column: str | None) -> str:
 
 
 def _messages(fields: dict[str, Any], column: str, reply: dict[str, Any] | None) -> list[dict[str, Any]]:
-    value = _unquoted(fields[column] or []) if column in CHAT_COLUMNS else fields[column]
+    value = _from_json(fields[column] or []) if column in CHAT_COLUMNS else fields[column]
     if column == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
         # Spec-Bench's later turns follow answers that the file does not have.
         turns = [{"role": "user", "content": value[0]}]
@@ -183,16 +195,16 @@ def _messages(fields: dict[str, Any], column: str, reply: dict[str, Any] | None)
     messages = _with_calls_joined([_message(turn) for turn in turns])
     if messages and messages[-1]["role"] != "assistant" and (answer := reply or _answer(fields, column)):
         messages.append(_message(answer))
-    if (system := _text(fields.get("system"))) and not any(turn["role"] == "system" for turn in messages):
+    system = _text(fields.get("system"))
+    if system and not any(turn["role"] == "system" for turn in messages):
         messages.insert(0, {"role": "system", "content": system})
     return messages
 
 
 def _question(fields: dict[str, Any], column: str) -> str:
-    """Alpaca is the case with an input."""
-    if column == "instruction" and (extra := _text(fields.get("input") or fields.get("context"))).strip():
-        return f"{fields[column]}\n\n{extra}"
-    return fields[column]
+    """Alpaca's instruction is followed by its input."""
+    context = _text(fields.get("input") or fields.get("context")) if column == "instruction" else ""
+    return f"{fields[column]}\n\n{context}" if context.strip() else fields[column]
 
 
 def _answer(fields: dict[str, Any], column: str) -> dict[str, Any] | None:
@@ -200,13 +212,14 @@ def _answer(fields: dict[str, Any], column: str) -> dict[str, Any] | None:
     beside_text = isinstance(fields[column], str) and column not in CHAT_COLUMNS
     for name in ANSWER_COLUMNS if beside_text else ("completion", "response", "output"):
         if name != column and type(fields.get(name)) in (str, int, float) and fields[name] != "":
-            # A single word there is a label, such as "on".
-            texts = {key: fields.get(key) for key in REASONING_NAMES if key != column}
-            reasoning = {
-                key: text for key, text in texts.items() if isinstance(text, str) and not LABEL.fullmatch(text)
-            }
-            return {"role": "assistant", "content": str(fields[name]), **reasoning}
+            return {"role": "assistant", "content": str(fields[name]), **_reasoning_columns(fields, column)}
     return None
+
+
+def _reasoning_columns(fields: dict[str, Any], column: str) -> dict[str, str]:
+    """A single word in such a column is a label, such as "on"."""
+    cells = {name: fields.get(name) for name in REASONING_FIELDS if name != column}
+    return {name: cell for name, cell in cells.items() if isinstance(cell, str) and not SINGLE_WORD.fullmatch(cell)}
 
 
 def _with_calls_joined(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -223,34 +236,34 @@ def _with_calls_joined(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
     fields = _fields(turn, "a message")
-    speaker = fold(str(fields.get("role") or fields.get("from") or ""))
+    speaker = fold_name(str(fields.get("role") or fields.get("from") or ""))
     if speaker not in ROLES:
         raise ValueError(f"a message has the role {speaker!r:.40}; use system, user, assistant or tool")
-    if not fields.keys() & {"content", "value", "tool_calls", "function_call", *REASONING_NAMES}:
+    if not fields.keys() & {"content", "value", "tool_calls", "function_call", *REASONING_FIELDS}:
         raise ValueError(f"a message has no 'content' among {list(fields)!r:.200}")
     value = fields.get("content", fields.get("value"))
-    thoughts, value = _without_thinking(value) if isinstance(value, list) else ("", value)
+    thinking, value = _without_thinking(value) if isinstance(value, list) else ("", value)
     content = _result(value) if ROLES[speaker] == "tool" else _text(value)
     calls = fields.get("tool_calls") or ([fields["function_call"]] if fields.get("function_call") else [])
     if speaker == "function_call":  # ShareGPT writes the call as the turn's text
-        call = _unquoted(content)
+        call = _from_json(content)
         content, calls = "", call if isinstance(call, list) else [call]
-    reasonings = [_text(fields[name]) for name in REASONING_NAMES if isinstance(fields.get(name), str | list)]
+    reasonings = [_text(fields[name]) for name in REASONING_FIELDS if isinstance(fields.get(name), str | list)]
     extras = {
-        "reasoning_content": next(filter(None, reasonings), thoughts),
+        "reasoning_content": next(filter(None, reasonings), thinking),
         "tool_calls": [_tool_call(call) for call in _objects(calls, "tool_calls")],
         "tool_call_id": fields.get("tool_call_id"),
         "name": fields.get("name"),
     }
     # Chat templates test whether a field is there, so an empty one must not be.
-    return {"role": ROLES[speaker], "content": content} | {name: v for name, v in extras.items() if v}
+    return {"role": ROLES[speaker], "content": content} | {name: extra for name, extra in extras.items() if extra}
 
 
 def _without_thinking(parts: list[Any]) -> tuple[str, list[Any]]:
     """The reasoning among a content's parts, and the other parts."""
-    thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")]
-    reasoning = "".join(_text(part.get(part["type"]) or part.get("text")) for part in thoughts)
-    return reasoning, [part for part in parts if part not in thoughts]
+    thinking = [part for part in parts if isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")]
+    reasoning = "".join(_text(part.get(part["type"]) or part.get("text")) for part in thinking)
+    return reasoning, [part for part in parts if part not in thinking]
 
 
 def _result(value: Any) -> str:
@@ -263,15 +276,15 @@ def _result(value: Any) -> str:
 
 def _tools(fields: dict[str, Any]) -> list[dict[str, Any]]:
     """ShareGPT, and the `functions` of OpenAI's older API, give a tool without the object around it."""
-    older = fields.get("functions") if fields.get("messages") else None
-    tools = _objects(fields.get("tools") or older or [], "tools")
+    functions = fields.get("functions") if fields.get("messages") else None
+    tools = _objects(fields.get("tools") or functions or [], "tools")
     return [
         {"type": "function", "function": tool} if "name" in tool and "function" not in tool else tool for tool in tools
     ]
 
 
 def _options(fields: dict[str, Any], request: dict[str, Any] | None) -> dict[str, Any] | None:
-    options = _unquoted(fields.get("chat_template_kwargs")) or {}
+    options = _from_json(fields.get("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise ValueError(f"'chat_template_kwargs' should be an object, found {options!r:.40}")
     if request and request.get("reasoning_effort"):

@@ -16,8 +16,8 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from foredraft.data.readers.cells import with_messages
-from foredraft.data.readers.conversations import PROMPT_COLUMNS, fold
-from foredraft.data.readers.lines import MAX_LINE_CHARACTERS, TOO_LONG, Rows, checked, read_lines
+from foredraft.data.readers.conversations import PROMPT_COLUMNS, fold_name
+from foredraft.data.readers.lines import MAX_LINE_CHARACTERS, ROW_TOO_LARGE, Rows, checked, read_lines
 from foredraft.data.readers.plain_text import text_rows
 from foredraft.data.readers.tables import table_rows
 from foredraft.models.errors import ForedraftError, first_line
@@ -61,7 +61,7 @@ def without_padding(row: dict[str, Any]) -> dict[str, Any]:
 
     def strip(value: Any) -> Any:
         if isinstance(value, dict):
-            return {name: strip(v) for name, v in value.items() if v is not None or name == "content"}
+            return {name: strip(item) for name, item in value.items() if item is not None or name == "content"}
         return [strip(item) for item in value] if isinstance(value, list) else value
 
     return {name: strip(value) for name, value in row.items()}
@@ -90,15 +90,15 @@ def _json_rows(text: IO[str], name: str) -> Rows:
         yield from _array_rows(head, text, name)
         return
     head += checked(text.readline(MAX_LINE_CHARACTERS), name, head.count("\n") + 1)
-    following = head.count("\n") + 1
+    next_line = head.count("\n") + 1
     # `Dataset.to_json` and others write JSONL under this suffix.
     if re.match(r"\s*(\{.*\}[ \t]*\n\s*\{|\Z)", head):
-        yield from _jsonl_rows(chain(io.StringIO(head), read_lines(text, name, following)), name)
+        yield from _jsonl_rows(chain(io.StringIO(head), read_lines(text, name, next_line)), name)
         return
-    document = _parsed(head + checked(text.read(), name, following), name, 1)
+    document = _parsed(head + checked(text.read(), name, next_line), name, 1)
     if isinstance(document, dict):
         lists = [field for field, value in document.items() if isinstance(value, list)]
-        is_row = (PROMPT_COLUMNS - {"prompts"}) & set(map(fold, document))
+        is_row = (PROMPT_COLUMNS - {"prompts"}) & set(map(fold_name, document))
         if len(lists) == 1 and not is_row:  # {"data": [...]}
             document = document[lists[0]]
     for number, row in enumerate(document if isinstance(document, list) else [document], 1):
@@ -107,12 +107,15 @@ def _json_rows(text: IO[str], name: str) -> Rows:
 
 def _array_rows(window: str, text: IO[str], name: str) -> Rows:
     """One element at a time, from a window that always reaches further than the longest row that is allowed."""
-    decoder, line, at, more = json.JSONDecoder(), 1, window.index("["), window
+    decoder = json.JSONDecoder()
+    line, at = 1, window.index("[")  # the window's first line, and the bracket or comma before the next row
+    more = window  # the last text read, which is empty at the file's end
     for number in count(1):
         if more and len(window) - at <= MAX_LINE_CHARACTERS:
             line += window.count("\n", 0, at)
             more = text.read(MAX_LINE_CHARACTERS)
-            window, at = checked(window[at:] + more, name, line), 0
+            window = checked(window[at:] + more, name, line)
+            at = 0
         try:
             start = _after_space(window, at + 1)
             if window[at : at + 1] == "]" or (number == 1 and window[start : start + 1] == "]"):
@@ -125,7 +128,7 @@ def _array_rows(window: str, text: IO[str], name: str) -> Rows:
             row, end = decoder.raw_decode(window, start)
         except json.JSONDecodeError as error:
             ran_out = more and (error.msg.startswith("Unterminated") or error.pos > len(window) - len("\\uffff"))
-            reason = TOO_LONG if ran_out else f"not valid JSON (row {number}: {error.msg})"
+            reason = ROW_TOO_LARGE if ran_out else f"not valid JSON (row {number}: {error.msg})"
             raise ForedraftError(f"{name}, line {line + error.lineno - 1}: {reason}") from None
         except (ValueError, RecursionError) as error:
             raise ForedraftError(f"{name}, row {number}: not valid JSON ({error})") from None
@@ -134,7 +137,8 @@ def _array_rows(window: str, text: IO[str], name: str) -> Rows:
 
 
 def _after_space(text: str, at: int) -> int:
-    return found.start() if (found := NOT_SPACE.search(text, at)) else len(text)
+    match = NOT_SPACE.search(text, at)
+    return match.start() if match else len(text)
 
 
 def _parquet_rows(stream: IO[bytes], name: str, column: str | None) -> Rows:
@@ -144,7 +148,8 @@ def _parquet_rows(stream: IO[bytes], name: str, column: str | None) -> Rows:
     try:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         batches = file.iter_batches(batch_size=64, use_threads=False)
-        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+        rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+        for number, row in enumerate(rows, 1):
             origin = f"{name}, row {number}"
             yield origin, with_messages(without_padding(row), origin, column)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from foredraft.data.readers.conversations import PROMPT_COLUMNS, fold
+from foredraft.data.readers.conversations import PROMPT_COLUMNS, fold_name
 from foredraft.data.readers.lines import MAX_LINE_CHARACTERS
 from foredraft.models.errors import ForedraftError
 
@@ -31,13 +31,17 @@ class Header:
     separator: str
 
     @property
+    def text(self) -> str:
+        return self.head[self.index]
+
+    @property
     def names(self) -> list[str]:
-        return self.cells(self.head[self.index])
+        return self.cells(self.text)
 
     @property
     def padded(self) -> bool:
-        """Whether a space follows the separator. Only then is such a space not the user's text."""
-        return f"{self.separator} " in self.head[self.index]
+        """Whether a space follows the separator. Otherwise a cell's leading space is part of its text."""
+        return f"{self.separator} " in self.text
 
     @property
     def lone(self) -> bool:
@@ -56,11 +60,14 @@ class Header:
     @property
     def set_apart(self) -> bool:
         """Whether a blank line comes before it. One after it too would only show that the file is double-spaced."""
-        neighbours = self.head[max(self.index - 1, 0) : self.index + 2 : 2]
-        return [any(self.cells(line)) for line in neighbours] == [False, True]
+        if not 0 < self.index < len(self.head) - 1:
+            return False
+        above, below = self.head[self.index - 1], self.head[self.index + 1]
+        return not any(self.cells(above)) and any(self.cells(below))
 
     def cells(self, line: str) -> list[str]:
-        return [fold(cell) for cell in next(csv.reader([line], delimiter=self.separator, skipinitialspace=True))]
+        (cells,) = csv.reader([line], delimiter=self.separator, skipinitialspace=True)
+        return [fold_name(cell) for cell in cells]
 
 
 def find_header(head: list[str], name: str, key: str, column: str | None) -> Header:
@@ -69,8 +76,8 @@ def find_header(head: list[str], name: str, key: str, column: str | None) -> Hea
         fix = f"add a header line, or name the column with {key}.column"
         raise ForedraftError(f"{name}, line 1: no {column or 'prompt'!r} column in {head[0].strip()!r:.200}; {fix}")
     header, *later = candidates
-    later = [each for each in later if header.separator in (each.separator, NO_SEPARATOR) and not each.starts_like_data]
-    wider = [each for each in later if each.wider_than_all_above and _width(each.names) > _width(header.names)]
+    later = [line for line in later if header.separator in (line.separator, NO_SEPARATOR) and not line.starts_like_data]
+    wider = [line for line in later if line.wider_than_all_above and _width(line.names) > _width(header.names)]
     if header.lone and wider and _is_title(header, wider[0]):
         header = wider[0]
 
@@ -86,12 +93,12 @@ def find_header(head: list[str], name: str, key: str, column: str | None) -> Hea
 
 def possible_headers(head: list[str], column: str | None) -> list[Header]:
     """Each line that names a prompt column, with the first separator by which it does."""
-    wanted = {fold(column)} if column else PROMPT_COLUMNS
-    found = []
+    wanted = {fold_name(column)} if column else PROMPT_COLUMNS
+    headers = []
     for index in range(len(head)):
         readings = [Header(head, index, separator) for separator in NO_SEPARATOR + SEPARATORS]
-        found += [reading for reading in readings if wanted.intersection(reading.names)][:1]
-    return found
+        headers += [reading for reading in readings if wanted.intersection(reading.names)][:1]
+    return headers
 
 
 def common_separator(lines: list[str], separators: str, wider_than: int) -> str | None:
@@ -112,14 +119,14 @@ def _is_title(line: Header, below: Header) -> bool:
 
 def _doubt(header: Header, later: list[Header], wider: list[Header]) -> str | None:
     """Why this line may not be the header."""
-    shown = f"{header.head[header.index].strip()!r:.80}"
+    shown = f"{header.text.strip()!r:.80}"
     if header.starts_like_data or not (header.wider_than_all_above or header.set_apart):
         return f"{shown} may be a row of data"
     if not header.lone:
         return None
     below = header.head[header.index + 1 :]
-    following = next((line for line in below if any(header.cells(line))), None)
-    if rivals := [each for each in later if each in wider or each.head[each.index] == following]:
+    next_filled = next((line for line in below if any(header.cells(line))), None)
+    if rivals := [line for line in later if line in wider or line.text == next_filled]:
         return f"{shown} may be a title above a header on line {rivals[0].index + 1}"
     separators = SEPARATORS if header.separator == NO_SEPARATOR else header.separator
     if common_separator(below, separators, wider_than=_width(header.names)):

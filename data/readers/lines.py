@@ -8,7 +8,7 @@ from foredraft.models.errors import ForedraftError
 Rows = Iterator[tuple[str, Any]]  # each with its origin; a blank row is `None`
 
 MAX_ROW_BYTES = 1_000_000
-TOO_LONG = "the row has more than 1 MB of text; shorten or remove it"
+ROW_TOO_LARGE = "the row has more than 1 MB of text; shorten or remove it"
 # Reading stops here, so a huge line is never held. A JSON escape takes up to six characters for a byte.
 MAX_LINE_CHARACTERS = 8 * MAX_ROW_BYTES
 
@@ -31,5 +31,5 @@ def read_lines(text: IO[str], name: str, first: int = 1) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), first):
         checked(line, name, number)
         if len(line) == MAX_LINE_CHARACTERS:
-            raise ForedraftError(f"{name}, line {number}: {TOO_LONG}")
+            raise ForedraftError(f"{name}, line {number}: {ROW_TOO_LARGE}")
         yield line

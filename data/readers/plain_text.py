@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from foredraft.data.readers.cells import parsed_messages
-from foredraft.data.readers.conversations import PROMPT_COLUMNS, fold
+from foredraft.data.readers.conversations import PROMPT_COLUMNS, fold_name
 from foredraft.data.readers.headers import HEADER_SEARCH_LINES, SEPARATORS, common_separator, possible_headers
 from foredraft.data.readers.lines import Rows
 from foredraft.models.errors import ForedraftError
@@ -21,14 +21,14 @@ def text_rows(lines: Iterator[str], name: str, column: str | None) -> Rows:
 
 
 def _other_format(lines: list[str], column: str | None) -> str | None:
-    """What these first lines are if not prompts, and how to have that read."""
+    """If these first lines are no prompts: what they are, and how to have them read."""
     if lines and _starts_json(lines[0], column):
         return "this is JSON; name the file .json"
-    named_by = {header.separator for header in possible_headers(lines, column)}
+    header_separators = {header.separator for header in possible_headers(lines, column)}
     tabbed = sum("\t" in line.strip() for line in lines)
-    if tabbed > max(1, len(lines) / 2) or (tabbed and "\t" in named_by):
+    if tabbed > max(1, len(lines) / 2) or (tabbed and "\t" in header_separators):
         return "tabs divide its lines into columns; name the file .tsv, and give it a header if it has none"
-    if common_separator(lines, SEPARATORS, wider_than=1) in named_by:
+    if common_separator(lines, SEPARATORS, wider_than=1) in header_separators:
         return "this is a table with a header; name the file .csv"
     return None
 
@@ -41,4 +41,5 @@ def _starts_json(line: str, column: str | None) -> bool:
     except (ValueError, RecursionError):
         return False
     row = value[0] if isinstance(value, list) and value else value
-    return isinstance(row, dict) and any(fold(field) in {*PROMPT_COLUMNS, fold(column or "")} for field in row)
+    wanted = {*PROMPT_COLUMNS, fold_name(column or "")}
+    return isinstance(row, dict) and any(fold_name(field) in wanted for field in row)

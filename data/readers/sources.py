@@ -4,20 +4,21 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from foredraft.data.readers.cells import with_messages
-from foredraft.data.readers.conversations import PROMPT_COLUMNS, Conversation, UnusableRow, fold, to_conversation
+from foredraft.data.readers.conversations import PROMPT_COLUMNS, Conversation, UnusableRow, fold_name, to_conversation
 from foredraft.data.readers.file_types import SUFFIXES, read_rows, without_padding
 from foredraft.data.readers.folders import prompt_files
-from foredraft.data.readers.lines import MAX_ROW_BYTES, TOO_LONG, Rows
+from foredraft.data.readers.lines import MAX_ROW_BYTES, ROW_TOO_LARGE, Rows
 from foredraft.models.errors import ForedraftError
 
 # OWNER/NAME:SUBSET. Given a bare name such as `json`, `datasets` would read the working folder.
 HUB_ID = re.compile(r"\w[\w-]*/[\w.-]+(:[^:/]+)?")
 PATH_SUFFIXES = (*SUFFIXES, ".gz", ".bz2", ".xz", ".zst", ".zip")
-MOST_HUB_COLUMNS = 1000
+MAX_HUB_COLUMNS = 1000
 
 
 def read_conversations(
@@ -38,20 +39,20 @@ def read_conversations(
         parts = [(source, rows)]
     else:
         raise ForedraftError(f"{key}.path={source}: no such file or folder")
-    return (found for name, rows in parts for found in _conversations(rows, name, key, column, dropped))
+    return chain.from_iterable(_conversations(rows, name, key, column, dropped) for name, rows in parts)
 
 
 def _conversations(
     rows: Rows, name: str, key: str, column: str | None, dropped: Counter[str]
 ) -> Iterator[Conversation]:
-    kept, before = False, dropped.copy()
+    any_kept, dropped_before = False, dropped.copy()
     for origin, row in rows:
         if row is None or row == {}:
             dropped["blank row"] += 1
             continue
-        if not kept and not column and isinstance(row, dict) and len(row) == 1:
-            # A lone column is the prompt whatever its name, but then it is so for the whole file.
-            column = next((field for field in row if fold(field) not in PROMPT_COLUMNS), None)
+        if not any_kept and not column and isinstance(row, dict) and len(row) == 1:
+            # A lone column is the prompt whatever its name, and the file's later rows must have it too.
+            column = next((field for field in row if fold_name(field) not in PROMPT_COLUMNS), None)
         try:
             conversation = to_conversation(row, origin, key=key, column=column)
             size = _text_bytes([conversation.messages, conversation.tools])
@@ -63,11 +64,13 @@ def _conversations(
         except RecursionError:
             raise ForedraftError(f"{origin}: the row is nested too deeply") from None
         if size > MAX_ROW_BYTES:
-            raise ForedraftError(f"{origin}: {TOO_LONG}")
-        kept = True
+            raise ForedraftError(f"{origin}: {ROW_TOO_LARGE}")
+        any_kept = True
         yield conversation
-    if not kept:
-        raise ForedraftError(f"{name}: no prompts in it (from {key}.path). Dropped: {counted(dropped - before)}")
+    if not any_kept:
+        raise ForedraftError(
+            f"{name}: no prompts in it (from {key}.path). Dropped: {counted(dropped - dropped_before)}"
+        )
 
 
 def counted(reasons: Counter[str]) -> str:
@@ -91,16 +94,16 @@ def _hub_rows(source: str, key: str, split: str) -> Rows:
         if builder.name == "csv" and builder.config.features is None:
             # pandas would read `NA` as an empty cell and `007` as 7. It takes a converter by its column's number.
             builder.config.na_filter = False
-            builder.config.converters = dict.fromkeys(range(MOST_HUB_COLUMNS), lambda cell: cell or None)
+            builder.config.converters = dict.fromkeys(range(MAX_HUB_COLUMNS), lambda cell: cell or None)
         rows = builder.as_streaming_dataset(split)
         if rows.features:  # images and audio would be fetched and decoded, by packages that may be missing
             media = {field.name for field in rows.features.arrow_schema if "bytes: binary" in str(field.type)}
-            rows = rows.select_columns([each for each in rows.features if each not in media - PROMPT_COLUMNS])
+            rows = rows.select_columns([field for field in rows.features if field not in media - PROMPT_COLUMNS])
         for number, row in enumerate(rows, 1):
             yield f"{source}, row {number}", without_padding(row)
     except Exception as error:  # the hub's failures share no narrower class
-        said = " ".join(str(error).partition("Example of usage")[0].split())
+        cause = " ".join(str(error).partition("Example of usage")[0].split())
         if number:
-            raise ForedraftError(f"{key}.path={source}: reading failed after row {number}: {said:.600}") from None
+            raise ForedraftError(f"{key}.path={source}: reading failed after row {number}: {cause:.600}") from None
         what = f"not a local file, and the hub did not give it as OWNER/NAME[:SUBSET] with {key}.split={split}"
-        raise ForedraftError(f"{key}.path={source}: {what}: {said:.600}") from None
+        raise ForedraftError(f"{key}.path={source}: {what}: {cause:.600}") from None

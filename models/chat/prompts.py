@@ -11,23 +11,24 @@ from foredraft.models.source import Source
 def encode_prompt(source: Source, prompt: str | Messages, tools: Messages | None = None) -> list[int]:
     """Everything that precedes the answer's first token."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    text, plain = render_prompt(source, messages, tools), source.tokenizer.chat_template is None
-    return source.tokenizer.encode(text, add_special_tokens=plain, verbose=False)
+    text = render_prompt(source, messages, tools)
+    return source.tokenizer.encode(text, add_special_tokens=source.tokenizer.chat_template is None, verbose=False)
 
 
 def encode_rendered(source: Source, texts: list[str]) -> list[list[int]]:
     """What `encode_prompt` makes of each text of `render_prompt`, on all cores and without offsets."""
-    backend, plain = source.tokenizer.backend_tokenizer, source.tokenizer.chat_template is None
+    backend = source.tokenizer.backend_tokenizer
     backend.no_truncation()  # a tokenizer.json may ask for either
     backend.no_padding()
-    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=plain)]
+    encodings = backend.encode_batch_fast(texts, add_special_tokens=source.tokenizer.chat_template is None)
+    return [encoding.ids for encoding in encodings]
 
 
 def encode_after(source: Source, prompt: list[int], text: str) -> list[int]:
     """`text` as it follows `prompt`. On its own, SentencePiece would put a space before it."""
     tokenizer = source.tokenizer
-    lead = tokenizer.decode(prompt[-1:])
-    before, both = tokenizer([lead, lead + text], add_special_tokens=False, verbose=False)["input_ids"]
+    last = tokenizer.decode(prompt[-1:])
+    before, both = tokenizer([last, last + text], add_special_tokens=False, verbose=False)["input_ids"]
     if both[: len(before)] == before:
         return both[len(before) :]
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)  # its start would merge into the prompt
@@ -46,7 +47,7 @@ def encode_opening(source: Source) -> list[int]:
 def render_prompt(
     source: Source, messages: Messages, tools: Messages | None, options: dict[str, Any] | None = None
 ) -> str:
-    """`options` are this request's own arguments for the template."""
+    """`options` are this request's arguments for the template."""
     if source.tokenizer.chat_template is None:
         return "\n\n".join(message["content"] for message in messages)
     return template_of(source, options).render(messages, tools)

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
 
 class Tags(NamedTuple):
     """With the whitespace that the family writes around them."""
@@ -22,13 +24,13 @@ KNOWN_TAGS = (
 )
 
 
-class Reasoned(NamedTuple):
+class SplitTurn(NamedTuple):
     reasoning: str
     content: str
-    inline: Tags | None = None  # as the turn's text had them
+    inline: Tags | None = None  # the tags, if the reasoning stood in the text
 
 
-def split_reasoning(turn: dict[str, Any]) -> Reasoned:
+def split_reasoning(turn: dict[str, Any]) -> SplitTurn:
     """Reasoning that is both in its field and in the text counts once."""
     field, content = turn.get("reasoning_content") or "", turn["content"]
     for tags in KNOWN_TAGS:
@@ -36,16 +38,18 @@ def split_reasoning(turn: dict[str, Any]) -> Reasoned:
         before, closed, after = content.partition(closing)
         opened = before.lstrip().startswith(opening)
         # Where the prompt opens the reasoning, a log has only the closing tag.
-        if not closed or not (opened or (opening not in before and field.strip() in ("", before.strip()))):
+        opened_by_prompt = opening not in before and field.strip() in ("", before.strip())
+        if not closed or not (opened or opened_by_prompt):
             continue
-        inner, text = before.lstrip().removeprefix(opening), after.lstrip("\n")
-        reasoning = inner.strip()
-        lead, _, trail = inner.partition(reasoning) if reasoning else (inner[:1], "", inner[1:])
-        spaced = Tags(opening + lead if opened else tags.opening, trail + closing + after.removesuffix(text))
-        return Reasoned(field or reasoning, text, spaced)
-    return Reasoned(field, content)
+        inner = before.lstrip().removeprefix(opening)
+        reasoning, text = inner.strip(), after.lstrip("\n")
+        leading, _, trailing = inner.partition(reasoning) if reasoning else (inner[:1], "", inner[1:])
+        spaced_opening = opening + leading if opened else tags.opening
+        spaced_closing = trailing + closing + after.removesuffix(text)
+        return SplitTurn(field or reasoning, text, Tags(spaced_opening, spaced_closing))
+    return SplitTurn(field, content)
 
 
-def unclosed(content: str) -> bool:
-    tags = (tags.bare for tags in KNOWN_TAGS)
-    return any(content.lstrip().startswith(opening) and closing not in content for opening, closing in tags)
+def has_unclosed_reasoning(content: str) -> bool:
+    pairs = (tags.bare for tags in KNOWN_TAGS)
+    return any(content.lstrip().startswith(opening) and closing not in content for opening, closing in pairs)

@@ -8,17 +8,16 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from foredraft.models.chat.reasoning import KNOWN_TAGS, Tags, split_reasoning
+from foredraft.models.chat.reasoning import KNOWN_TAGS, REASONING_FIELDS, Tags, split_reasoning
 from foredraft.models.chat.tool_calls import TOOL_FORMS, Messages, ToolForm
 from foredraft.models.errors import ForedraftError, first_line
 from foredraft.models.source import Source
 
 # Some templates print today's date, which would change every prompt, and so every stage, at midnight.
-TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+STRFTIME_NOW = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 TEMPLATE_DATE = date(2025, 1, 1)
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 THINKING_PART = "content"  # Mistral's place for reasoning: a part of the content
-# Each argument's value for off, and another. An unknown effort tells "none" from a fall back to the default.
+# Each argument's value for off, and one that is not off. An unknown effort shows whether "none" is merely ignored.
 THINKING_SWITCHES = {"enable_thinking": (False, True), "thinking": (False, True), "reasoning_effort": ("none", "?")}
 
 # Words that no template has, to see what it puts around them.
@@ -47,7 +46,7 @@ class ChatTemplate:
 
     def render(self, messages: Messages, tools: Messages | None = None, finished: bool = False) -> str:
         """Unless it is `finished`, the text ends where the next answer begins."""
-        messages = [self._with_reasoning(turn) if turn.get("role") == "assistant" else turn for turn in messages]
+        messages = [self._place_reasoning(turn) if turn.get("role") == "assistant" else turn for turn in messages]
         if any(message.get("tool_calls") or message.get("role") == "tool" for message in messages):
             messages = self.tool_form.apply(messages)
         return self._apply(messages, tools, finished)
@@ -64,39 +63,48 @@ class ChatTemplate:
 
     @cached_property
     def stops(self) -> list[str]:
-        return [text for token in sorted(self.source.stop_tokens) if (text := self.source.tokenizer.decode([token]))]
+        """The stop tokens as text."""
+        texts = (self.source.tokenizer.decode([token]) for token in sorted(self.source.stop_tokens))
+        return [text for text in texts if text]
 
     def through_stop(self, text: str) -> str:
         """`text` up to and with its first stop token. Empty if it has none."""
-        return text[: min((text.index(stop) + len(stop) for stop in self.stops if stop in text), default=0)]
+        ends = [text.index(stop) + len(stop) for stop in self.stops if stop in text]
+        return text[: min(ends, default=0)]
 
     @cached_property
     def tool_form(self) -> ToolForm:
-        def merits(form: ToolForm) -> tuple[bool, bool, bool]:
+        """The first form in which it shows the most: the call, then its arguments as JSON, then the result."""
+
+        def score(form: ToolForm) -> tuple[bool, bool, bool]:
             call = self.probe(PROBE_CALL, form=form)
             as_python = repr({"x": ANSWER}) in call
-            return ANSWER in call, not as_python, FOLLOWUP in self.probe(PROBE_CALL, PROBE_RESULT, form=form)
+            return ANSWER in call, not as_python, self._shows_result(form)
 
-        return max(TOOL_FORMS, key=merits)
+        return max(TOOL_FORMS, key=score)
 
     @cached_property
     def shows_results(self) -> bool:
-        return FOLLOWUP in self.probe(PROBE_CALL, PROBE_RESULT, form=self.tool_form)
+        return self._shows_result(self.tool_form)
+
+    def _shows_result(self, form: ToolForm) -> bool:
+        return FOLLOWUP in self.probe(PROBE_CALL, PROBE_RESULT, form=form)
 
     @cached_property
     def reasoning_field(self) -> str | None:
         """Where the template looks for a turn's reasoning. DeepSeek's only ever remove it."""
         for field in (*REASONING_FIELDS, THINKING_PART):
-            placed = _placed(field, THOUGHT, ANSWER)
-            text = self.probe(PROBE_ANSWER | placed) + self.probe(PROBE_CALL | placed, form=ToolForm())
-            if THOUGHT in text and repr(THOUGHT) not in text and json.dumps(THOUGHT) not in text:
+            fields = _reasoning_in(field, THOUGHT, ANSWER)
+            text = self.probe(PROBE_ANSWER | fields) + self.probe(PROBE_CALL | fields, form=ToolForm())
+            quoted = repr(THOUGHT) in text or json.dumps(THOUGHT) in text  # it printed the parts, unread
+            if THOUGHT in text and not quoted:
                 return field
         return None
 
     @cached_property
     def tags(self) -> Tags | None:
-        text = self._text(None)
-        return next((tags for tags in KNOWN_TAGS if any(tag in text for tag in tags.bare)), None)
+        jinja = self._jinja(None)
+        return next((tags for tags in KNOWN_TAGS if any(tag in jinja for tag in tags.bare)), None)
 
     @cached_property
     def reasons(self) -> bool:
@@ -109,7 +117,7 @@ class ChatTemplate:
         prompt = self.probe(finished=False)
         for name, values in THINKING_SWITCHES.items():
             off, other = (self.probe(finished=False, form=None, **{name: value}) for value in values)
-            if prompt == off != other:
+            if prompt == off and off != other:
                 return True
         return False
 
@@ -120,7 +128,7 @@ class ChatTemplate:
         text = self.probe(inline, PROBE_FOLLOWUP)
         return ANSWER in text and THOUGHT not in text
 
-    def _with_reasoning(self, turn: dict[str, Any]) -> dict[str, Any]:
+    def _place_reasoning(self, turn: dict[str, Any]) -> dict[str, Any]:
         """The turn with its reasoning where the template looks for it, and only there."""
         if not isinstance(turn.get("content"), str):
             return turn
@@ -131,17 +139,21 @@ class ChatTemplate:
             left_to_template = self._strips_inline and not turn.get("reasoning_content")
             if left_to_template or self.reasoning_field is None:
                 return turn
-        placed = _placed(self.reasoning_field, reasoning, content) if self.reasoning_field and reasoning else {}
-        return turn | {"content": content} | placed
+        turn = turn | {"content": content}
+        if self.reasoning_field and reasoning:
+            turn |= _reasoning_in(self.reasoning_field, reasoning, content)
+        return turn
 
-    def _text(self, tools: Messages | None) -> str:
+    def _jinja(self, tools: Messages | None) -> str:
         return _with_fixed_date(self.source.tokenizer.get_chat_template(None, tools))
 
     def _apply(self, messages: Messages, tools: Messages | None, finished: bool, **options: Any) -> str:
         tools = tools or self.options.get("tools")
-        fixed = {"tools": tools, "chat_template": self._text(tools), "add_generation_prompt": not finished}
+        arguments = self.options | options
+        arguments.update(
+            tools=tools, chat_template=self._jinja(tools), add_generation_prompt=not finished, tokenize=False
+        )
         try:
-            arguments = self.options | options | fixed | {"tokenize": False}
             return self.source.tokenizer.apply_chat_template(messages, **arguments)
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             # All but the first come from a field that the template cannot use.
@@ -149,21 +161,24 @@ class ChatTemplate:
 
 
 def template_of(source: Source, options: dict[str, Any] | None = None) -> ChatTemplate:
-    """`options` are one request's own arguments, which go before `target.template`."""
-    return _cached(source, json.dumps(source.template | (options or {})), str(source.tokenizer.chat_template))
+    """`options` are one request's arguments for the template. They override `target.template`."""
+    merged = source.template | (options or {})
+    return _cached(source, json.dumps(merged), str(source.tokenizer.chat_template))
 
 
 @lru_cache(maxsize=8)
-def _cached(source: Source, options: str, _text: str) -> ChatTemplate:
+def _cached(source: Source, options: str, jinja: str) -> ChatTemplate:
+    """`jinja` is only part of the key: a tokenizer's template can be replaced."""
     return ChatTemplate(source, json.loads(options))
 
 
 @lru_cache(maxsize=4)
 def _with_fixed_date(template: str) -> str:
-    return TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), template)
+    return STRFTIME_NOW.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), template)
 
 
-def _placed(field: str, reasoning: str, content: str) -> dict[str, Any]:
+def _reasoning_in(field: str, reasoning: str, content: str) -> dict[str, Any]:
+    """The fields of a turn that has its reasoning in `field`."""
     if field == THINKING_PART:
         return {"content": [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]}
     return {field: reasoning}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 Messages = list[dict[str, Any]]
 
 RESULT_ROLES = ("tool", "ipython", "observation", "function", "tool_results")
-ID_LENGTH = 9
+SHORT_ID_LENGTH = 9
 
 
 class Arguments(dict[str, Any]):
@@ -23,7 +23,8 @@ def parse_arguments(arguments: Any) -> Any:
     """Text that is no JSON object stays text."""
     if isinstance(arguments, str):
         with suppress(ValueError):
-            if isinstance(values := json.loads(arguments) or {}, dict):
+            values = json.loads(arguments) or {}
+            if isinstance(values, dict):
                 return Arguments(values, arguments)
     return arguments or {}
 
@@ -39,26 +40,28 @@ class ToolForm(NamedTuple):
         """Every call gets an id, and every result the id and name of its call. Results without ids go in order."""
         adapted: Messages = []
         names: dict[str, str] = {}
-        waiting: list[str] = []
+        unanswered: list[str] = []
         for message in messages:
             if message.get("tool_calls"):
                 calls = [self._call(call, len(names) + number) for number, call in enumerate(message["tool_calls"])]
                 names |= {call["id"]: call["function"]["name"] for call in calls}
-                waiting = [call["id"] for call in calls]
+                unanswered = [call["id"] for call in calls]
                 adapted.append(message | {"content": message.get("content") or "", "tool_calls": calls})
             elif message.get("role") == "tool":
-                call_id = self._id(message.get("tool_call_id") or next(iter(waiting), ""))
-                waiting = [other for other in waiting if other != call_id]
-                link = {"tool_call_id": call_id, "name": message.get("name") or names.get(call_id)}
-                adapted.append(message | {"role": self.result_role} | {k: v for k, v in link.items() if v})
+                call_id = self._id(message.get("tool_call_id") or next(iter(unanswered), ""))
+                unanswered = [other for other in unanswered if other != call_id]
+                name = message.get("name") or names.get(call_id)
+                fields = {"role": self.result_role, "tool_call_id": call_id, "name": name}
+                adapted.append(message | {key: value for key, value in fields.items() if value})
             else:
                 adapted.append(message)
         return adapted
 
     def _call(self, call: dict[str, Any], number: int) -> dict[str, Any]:
         function = call.get("function", call)
-        named = {"name": function.get("name", ""), "arguments": self._arguments(function.get("arguments"))}
-        return {"type": "function", **call, "id": self._id(call.get("id") or f"call{number:05}"), "function": named}
+        function = {"name": function.get("name", ""), "arguments": self._arguments(function.get("arguments"))}
+        call_id = self._id(call.get("id") or f"call{number:05}")
+        return {"type": "function", **call, "id": call_id, "function": function}
 
     def _arguments(self, given: Any) -> Any:
         arguments = parse_arguments(given)
@@ -69,7 +72,7 @@ class ToolForm(NamedTuple):
         return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
 
     def _id(self, given: Any) -> Any:
-        return str(given)[-ID_LENGTH:].zfill(ID_LENGTH) if self.short_ids else given
+        return str(given)[-SHORT_ID_LENGTH:].zfill(SHORT_ID_LENGTH) if self.short_ids else given
 
 
 TOOL_FORMS = tuple(ToolForm(*choices) for choices in product(RESULT_ROLES, (False, True), (False, True)))

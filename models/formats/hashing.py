@@ -20,17 +20,18 @@ def file_sha256(path: Path) -> str:
     if status.st_size >= SMALLEST_REMEMBERED:
         # The change time moves with every write, even one that puts the modification time back.
         version = path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        key = hashlib.sha256(repr(version).encode()).hexdigest()
         with suppress(OSError):  # a home folder that cannot be written only costs time
-            return _remembered(path, cache_folder() / "hashes" / hashlib.sha256(repr(version).encode()).hexdigest())
+            return _cached(path, cache_folder() / "hashes" / key)
     return _read(path)
 
 
-def _remembered(path: Path, note: Path) -> str:
-    note.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(note.with_suffix(".lock")):  # of many ranks, one reads the file
-        if not note.exists() or note.stat().st_size != HEX_DIGITS:
-            note.write_text(_read(path))
-        return note.read_text()
+def _cached(path: Path, cache_file: Path) -> str:
+    cache_file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache_file.with_suffix(".lock")):  # of many ranks, one reads the file
+        if not cache_file.exists() or cache_file.stat().st_size != HEX_DIGITS:
+            cache_file.write_text(_read(path))
+        return cache_file.read_text()
 
 
 def _read(path: Path) -> str:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 FORMATS = ("vllm", "vllm-ascend", "sglang", "speculators", "ssd", "llama.cpp")
 DEFAULT_FORMAT = "vllm"
-DEEPEST = {"vllm-ascend": 15}  # its attention verifies 16 tokens at most
+MAX_K = {"vllm-ascend": 15}  # its attention verifies 16 tokens at most
 NOT_IN_SGLANG = {"MixtralForCausalLM", "MinistralForCausalLM"}  # it cannot lend a drafter their embedding and head
 
 
@@ -32,31 +32,32 @@ def check_exportable(settings: DrafterSettings, target: Source, format: str) -> 
 def design(settings: DrafterSettings, target: Source, format: str | None) -> DrafterSettings:
     """The settings of a new drafter. Defaults give way to what `format` needs, and other values are refused."""
     settings, defaults = drafter_settings(**asdict(settings)), drafter_settings(settings.kind)
-    if (hidden := getattr(settings, "hidden", None)) is not None:
-        require(False, "drafter.hidden", hidden, "null: a new drafter starts from the target's embedding and head")
+    hidden = getattr(settings, "hidden", None)
+    require(hidden is None, "drafter.hidden", hidden, "null: a new drafter starts from the target's embedding and head")
     if format is None:  # nothing is refused, but MTP reads the state that the default runtime will give it
         unset = settings.kind == "mtp" and settings.taps is None
         return replace(settings, taps=conventions_in(DEFAULT_FORMAT, target)["taps"]) if unset else settings
     unmet = _unmet(settings, target, format)
-    if chosen := {key: value for key, value in unmet.items() if getattr(settings, key) != getattr(defaults, key)}:
-        raise _refusal(settings, format, chosen)
+    if explicit := {key: value for key, value in unmet.items() if getattr(settings, key) != getattr(defaults, key)}:
+        raise _refusal(settings, format, explicit)
     if unmet:
         log.info("For format=%s: %s", format, overrides(unmet))
     return replace(settings, **unmet)
 
 
 def adapt(settings: DrafterSettings, target: Source, format: str) -> DrafterSettings:
-    """The settings of a drafter that is trained on. MTP's weights do not say how they are run, so `format` may."""
+    """The settings of a drafter under `init`. MTP's weights do not say how they are run, so `format` decides."""
     if settings.kind == "mtp":
         unmet = _unmet(settings, target, format)
-        if run := {key: unmet[key] for key in CONVENTIONS if key in unmet}:
-            log.info("For format=%s: %s", format, overrides(run))
-            settings = replace(settings, **run)
+        if conventions := {key: unmet[key] for key in CONVENTIONS if key in unmet}:
+            log.info("For format=%s: %s", format, overrides(conventions))
+            settings = replace(settings, **conventions)
     check_exportable(settings, target, format)
     return settings
 
 
 def _unmet(settings: DrafterSettings, target: Source, format: str) -> dict[str, Any]:
+    """The keys under `drafter` that the runtime needs changed, with the values that it needs."""
     require_choice("format", format, *FORMATS)
     settings = drafter_settings(**asdict(settings))
     formats = LAYOUTS[settings.kind].formats if settings.kind in LAYOUTS else ()
@@ -70,12 +71,13 @@ def _unmet(settings: DrafterSettings, target: Source, format: str) -> dict[str, 
 
 
 def _refusal(settings: DrafterSettings, format: str, unmet: dict[str, Any]) -> ForedraftError:
+    current = overrides({key: getattr(settings, key) for key in unmet})
     return ForedraftError(
-        f"format={format} would not compute what a drafter with "
-        f"{overrides({key: getattr(settings, key) for key in unmet})} does: train one with {overrides(unmet)}"
+        f"format={format} would not compute what a drafter with {current} does: train one with {overrides(unmet)}"
     )
 
 
 def overrides(values: Mapping[Any, Any]) -> str:
+    """As they are typed on the command line."""
     spelled = {key: json.dumps(value, separators=(",", ":")).replace('"', "") for key, value in values.items()}
     return " ".join(f"drafter.{key}={value}" for key, value in spelled.items())

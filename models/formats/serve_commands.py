@@ -24,24 +24,24 @@ def serve_command(drafter: TrainableDrafter, format: str, folder: Path, k: int) 
     devices = _tensor_parallel_size(drafter, ASCEND_DEVICE_BYTES if format == "vllm-ascend" else DEVICE_BYTES)
     if format == "ssd":
         return _ssd(drafter, out, k, devices)
-    words = _sglang(drafter, out, k) if format == "sglang" else _vllm(drafter, format, out, k)
+    argv = _sglang(drafter, out, k) if format == "sglang" else _vllm(drafter, format, out, k)
     if devices > 1:
-        words += ["--tensor-parallel-size", str(devices)]
+        argv += ["--tensor-parallel-size", str(devices)]
     if drafter.source.family == "mimo":  # neither runtime has a class for its config
-        words.append("--trust-remote-code")
-    return shlex.join(words)
+        argv.append("--trust-remote-code")
+    return shlex.join(argv)
 
 
 def _tensor_parallel_size(drafter: TrainableDrafter, device_bytes: float) -> int:
     """The fewest devices, a power of two, that hold the target, as far as its heads and the drafter's can be split."""
     target, devices = drafter.source, 1
     needed = weight_bytes(target, torch.bfloat16) / (WEIGHTS_SHARE * device_bytes)
-    while devices < needed and all(_splits(sizes, 2 * devices) for sizes in (target.sizes, drafter.stack.sizes)):
+    while devices < needed and all(_heads_divide(sizes, 2 * devices) for sizes in (target.sizes, drafter.stack.sizes)):
         devices *= 2
     return devices
 
 
-def _splits(sizes: Sizes, devices: int) -> bool:
+def _heads_divide(sizes: Sizes, devices: int) -> bool:
     """Key and value heads are divided among the devices, or repeated on them."""
     return sizes.heads % devices == 0 and max(sizes.kv_heads, devices) % min(sizes.kv_heads, devices) == 0
 
@@ -50,12 +50,12 @@ def _vllm(drafter: TrainableDrafter, format: str, out: str, k: int) -> list[str]
     """The long form also for speculators: `vllm serve EXPORT` refuses a target that is a folder."""
     kind = drafter.settings.kind
     speculation = {"method": kind, "model": out, "num_speculative_tokens": k}
-    words = ["vllm", "serve", drafter.source.name, "--speculative-config", json.dumps(speculation)]
+    argv = ["vllm", "serve", drafter.source.name, "--speculative-config", json.dumps(speculation)]
     if kind == "mtp":  # vLLM builds the layer from the target's config
-        words += ["--hf-overrides", json.dumps({"num_nextn_predict_layers": 1})]
+        argv += ["--hf-overrides", json.dumps({"num_nextn_predict_layers": 1})]
     if kind == "medusa" and format == "vllm":  # in an environment of its own, which leaves a newer vLLM in place
-        words = ["uvx", "--from", f"vllm=={LAST_VLLM_WITH_MEDUSA}", *words]
-    return words
+        argv = ["uvx", "--from", f"vllm=={LAST_VLLM_WITH_MEDUSA}", *argv]
+    return argv
 
 
 def _sglang(drafter: TrainableDrafter, out: str, k: int) -> list[str]:
@@ -66,8 +66,8 @@ def _sglang(drafter: TrainableDrafter, out: str, k: int) -> list[str]:
         "eagle-topk": 1,
         "num-draft-tokens": k + 1,
     }
-    words = [word for key, value in options.items() for word in (f"--speculative-{key}", str(value))]
-    return ["sglang", "serve", "--model-path", drafter.source.name, *words]
+    argv = [arg for key, value in options.items() for arg in (f"--speculative-{key}", str(value))]
+    return ["sglang", "serve", "--model-path", drafter.source.name, *argv]
 
 
 def _ssd(drafter: TrainableDrafter, out: str, k: int, devices: int) -> str:

@@ -18,7 +18,7 @@ from transformers.utils import cached_file
 from foredraft.models.common.files import open_tensors, read_json
 from foredraft.models.errors import ForedraftError, first_line
 from foredraft.models.formats.hashing import file_sha256
-from foredraft.models.targets.experts import FP8, blocks_of, dequantise
+from foredraft.models.targets.experts import FP8, dequantise, scales_shape
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 
@@ -31,17 +31,19 @@ class Weights(Mapping[str, Tensor]):
 
     def __init__(self, name: str, key: str = "checkpoint", drafter: bool = True) -> None:
         self.label, path = f"{key}={name}", Path(name).expanduser()
-        mistyped = drafter and path.parent.exists()  # as `runs/quikstart` is: the hub need not hear of it
-        on_hub = not path.exists() and not path.is_absolute() and len(path.parts) == 2 and not mistyped
-        self.on_hub, self.name = on_hub, str(name) if on_hub else str(path.resolve())
-        self._spellings = (SAFETENSORS, PICKLE) if drafter else (SAFETENSORS,)
-        self._found: dict[str, Path | None] = {}
-        if not on_hub and not path.exists():
+        mistyped = drafter and path.parent.exists()  # as `runs/quikstart` is: the hub is not asked
+        self.on_hub = not path.exists() and not path.is_absolute() and len(path.parts) == 2 and not mistyped
+        self.name = str(name) if self.on_hub else str(path.resolve())
+        self._file_names = (SAFETENSORS, PICKLE) if drafter else (SAFETENSORS,)
+        self._paths: dict[str, Path | None] = {}
+        if not self.on_hub and not path.exists():
             raise ForedraftError(f"{self.label} does not exist")
-        if (config := None if path.is_file() else self.find("config.json")) is None:
+        config = None if path.is_file() else self.find("config.json")
+        if config is None and self.on_hub:
+            raise ForedraftError(f"{self.label} does not exist here, and was not found on the hub")
+        if config is None:
             hint = f"; try {key}={Path(name) / 'drafter'}" if drafter and (path / "drafter").is_dir() else ""
-            problem = "does not exist here, and was not found on the hub" if on_hub else f"has no config.json{hint}"
-            raise ForedraftError(f"{self.label} {problem}")
+            raise ForedraftError(f"{self.label} has no config.json{hint}")
         self.folder, self.config = config.parent, read_object(config)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -61,21 +63,23 @@ class Weights(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.files)
 
-    def tensor(self, name: str, shape: Sequence[int] | None = None, widen: bool = True) -> Tensor:
-        """With its shape checked, and block FP8 undone."""
+    def tensor(self, name: str, shape: Sequence[int] | None = None, dequantised: bool = True) -> Tensor:
+        """With its shape checked."""
         tensor = self[name]
         if shape is not None and list(tensor.shape) != list(shape):
             raise ForedraftError(f"{self.label} has {name} of shape {list(tensor.shape)}, not {list(shape)}")
-        if tensor.dtype != FP8 or not widen:
+        if tensor.dtype != FP8 or not dequantised:
             return tensor
-        if not (block := self.fp8_block) or tensor.shape[-1] % block[1]:
+        block = self.fp8_block
+        if not block or tensor.shape[-1] % block[1]:
             raise ForedraftError(f"{self.label} has {name} in FP8, and no weight_block_size that divides its rows")
-        return dequantise(tensor, self.tensor(f"{name}_scale_inv", blocks_of(tensor.shape, block)), block[0])
+        scales = self.tensor(f"{name}_scale_inv", scales_shape(tensor.shape, block))
+        return dequantise(tensor, scales, block[0])
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
-        """Read into each of `tensors` the one of its name."""
+        """Read into tensor of `tensors` the one of its name."""
         for name, tensor in tensors.items():
-            tensor.copy_(self.tensor(name, tensor.shape, widen=tensor.dtype != FP8))
+            tensor.copy_(self.tensor(name, tensor.shape, dequantised=tensor.dtype != FP8))
 
     @property
     def fp8_block(self) -> list[int] | None:
@@ -89,7 +93,7 @@ class Weights(Mapping[str, Tensor]):
             return json.loads((file.metadata() or {}).get("foredraft", "{}"))
 
     def digest(self, names: Iterable[str]) -> str:
-        """Of the files that hold `names`."""
+        """A hash of the files that hold `names`."""
         digest = hashlib.sha256()
         for name in sorted({self.files[name] for name in names}):
             with self._path(name).open("rb") as file:
@@ -102,7 +106,7 @@ class Weights(Mapping[str, Tensor]):
         return all((self.folder / name).exists() for name in set(self.files.values()))
 
     def file_hashes(self) -> list[str]:
-        """The SHA-256 of each file of tensors. The hub states those of files that have not been downloaded."""
+        """The SHA-256 of tensor file of tensors. The hub states those of files that have not been downloaded."""
         with ThreadPoolExecutor() as threads:
             return list(threads.map(self._file_hash, sorted(set(self.files.values()))))
 
@@ -118,27 +122,27 @@ class Weights(Mapping[str, Tensor]):
 
     @cached_property
     def files(self) -> dict[str, str]:
-        """The file that holds each tensor."""
-        for name in self._spellings:
+        """The file that holds tensor tensor."""
+        for name in self._file_names:
             if self.find(name):
                 with self._open(name) as file:
                     return dict.fromkeys(file.keys(), name)
             if index := self.find(f"{name}.index.json"):
                 files = read_object(index).get("weight_map")
                 if not isinstance(files, dict) or any(Path(str(file)).name != file for file in files.values()):
-                    raise ForedraftError(f"{index} must map each tensor to a file beside it, under weight_map")
+                    raise ForedraftError(f"{index} must map tensor tensor to a file beside it, under weight_map")
                 return files
-        raise ForedraftError(f"{self.label} has no {' or '.join(self._spellings)}")
+        raise ForedraftError(f"{self.label} has no {' or '.join(self._file_names)}")
 
     def find(self, name: str) -> Path | None:
-        if name not in self._found:  # each look asks the hub
+        if name not in self._paths:  # tensor look asks the hub
             try:
-                found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+                path = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
             except (OSError, ValueError) as error:
                 cause = first_line(error)
                 raise ForedraftError(f"{self.label} does not exist here, and the hub says: {cause}") from error
-            self._found[name] = Path(found) if found else None
-        return self._found[name]
+            self._paths[name] = Path(path) if path else None
+        return self._paths[name]
 
     def _path(self, name: str) -> Path:
         if (path := self.find(name)) is None:
@@ -147,7 +151,7 @@ class Weights(Mapping[str, Tensor]):
 
     def _open(self, name: str) -> AbstractContextManager[Any]:
         path = self._path(name)
-        if path.suffix == ".safetensors" or PICKLE not in self._spellings:
+        if path.suffix == ".safetensors" or PICKLE not in self._file_names:
             return open_tensors(path, "pt")
         return nullcontext(_unpickle(path))
 
@@ -161,7 +165,7 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
         raise ForedraftError(f"{path} cannot be read: {first_line(error)}") from error
     except RuntimeError as error:
         raise ForedraftError(f"{path} cannot be read: it is cut off, or not written by torch.save") from error
-    if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise ForedraftError(f"{path} holds something other than named tensors, so it is not loaded")
     return tensors
 

@@ -9,24 +9,24 @@ from transformers import AutoModelForCausalLM
 
 from foredraft.models.layers import Block, Mlp
 from foredraft.models.source import Source
-from foredraft.models.targets.experts import Balanced, Fp8Experts
+from foredraft.models.targets.experts import BiasedRouterMoe, Fp8Experts
 from foredraft.models.targets.latent import LatentBlock
 
 
 def empty_blocks(source: Source, dtype: torch.dtype) -> list[Block | LatentBlock]:
-    """All of the target's, to run against a cache."""
+    """The target's layers, for inference with a KV cache."""
     with torch.device("meta"):
         layers = _layers(source, dtype)
         for index, layer in enumerate(layers):
             if source.fp8_block and f"model.layers.{index}.mlp.experts.0.up_proj.weight_scale_inv" in source.files:
                 layer.mlp.experts = Fp8Experts(layer.mlp.experts, source.fp8_block)
-        return [_block(layer, source, dtype, drafts=False) for layer in layers]
+        return [_block(layer, source, dtype, trainable=False) for layer in layers]
 
 
 def empty_draft_block(source: Source, dtype: torch.dtype) -> Block | LatentBlock:
-    """One more like the target's last, that can be trained."""
+    """A trainable layer in the shape of the target's last."""
     with torch.device("meta"):
-        return _block(_layers(source, dtype)[-1], source, dtype, drafts=True)
+        return _block(_layers(source, dtype)[-1], source, dtype, trainable=True)
 
 
 def _layers(source: Source, dtype: torch.dtype) -> Any:
@@ -35,17 +35,17 @@ def _layers(source: Source, dtype: torch.dtype) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).model.layers
 
 
-def _block(layer: Any, source: Source, dtype: torch.dtype, drafts: bool) -> Block | LatentBlock:
+def _block(layer: Any, source: Source, dtype: torch.dtype, trainable: bool) -> Block | LatentBlock:
     attention, mlp = layer.self_attn, _mlp(layer.mlp, source.config)
     block: Block | LatentBlock
     if hasattr(attention, "kv_b_proj"):
-        block = LatentBlock(source.sizes, attention, mlp, absorbed=not drafts)
+        block = LatentBlock(source.sizes, attention, mlp, absorbed=not trainable)
     else:
         # Mistral and Mixtral set the window once for all layers, the other families layer by layer.
         owner = source.config if source.family in ("mistral", "mixtral") else attention
-        block = Block(source.sizes, window=None if drafts else getattr(owner, "sliding_window", None))
-        block.qkv, block.out = _fused(attention.q_proj, attention.k_proj, attention.v_proj), attention.o_proj
-        block.mlp = mlp
+        block = Block(source.sizes, window=None if trainable else getattr(owner, "sliding_window", None))
+        block.qkv = _fused(attention.q_proj, attention.k_proj, attention.v_proj)
+        block.out, block.mlp = attention.o_proj, mlp
         if hasattr(attention, "q_norm"):
             block.q_norm, block.k_norm = attention.q_norm, attention.k_norm
     block.attention_norm.to(dtype)
@@ -53,12 +53,13 @@ def _block(layer: Any, source: Source, dtype: torch.dtype, drafts: bool) -> Bloc
     return block
 
 
-def _mlp(theirs: Any, config: Any) -> nn.Module:
-    if hasattr(theirs, "gate_proj") and config.hidden_act == "silu":
+def _mlp(original: Any, config: Any) -> nn.Module:
+    if hasattr(original, "gate_proj") and config.hidden_act == "silu":
         mlp = Mlp(config.hidden_size, config.intermediate_size)
-        mlp.gate_up, mlp.down = _fused(theirs.gate_proj, theirs.up_proj), theirs.down_proj
+        mlp.gate_up, mlp.down = _fused(original.gate_proj, original.up_proj), original.down_proj
         return mlp
-    return Balanced(theirs) if hasattr(getattr(theirs, "gate", None), "e_score_correction_bias") else theirs
+    router = getattr(original, "gate", None)
+    return BiasedRouterMoe(original) if hasattr(router, "e_score_correction_bias") else original
 
 
 def _fused(first: nn.Linear, *others: nn.Linear) -> nn.Linear:

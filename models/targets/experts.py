@@ -10,8 +10,8 @@ from torch import Tensor, nn
 FP8 = torch.float8_e4m3fn
 
 
-class Balanced(nn.Module):
-    """A mixture whose router adds a bias to its scores. Rounded, it would choose other experts: casts leave it be."""
+class BiasedRouterMoe(nn.Module):
+    """A mixture whose router adds a bias to its scores. The bias stays in float32; bfloat16 changes the top-k."""
 
     def __init__(self, mixture: Any) -> None:
         super().__init__()
@@ -23,21 +23,21 @@ class Balanced(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         router = self.mixture.gate
-        exact = router.e_score_correction_bias
+        bias = router.e_score_correction_bias
         super()._apply(fn, recurse)
-        if router.e_score_correction_bias.dtype != exact.dtype:
-            router.e_score_correction_bias = exact.to(router.e_score_correction_bias.device)
+        if router.e_score_correction_bias.dtype != bias.dtype:
+            router.e_score_correction_bias = bias.to(router.e_score_correction_bias.device)
         return self
 
 
-def blocks_of(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
-    """The shape of a weight's scales. The last row of blocks may be cut short."""
+def scales_shape(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
+    """One scale a block of the weight. The last row of blocks may be cut short."""
     return -(-shape[0] // block[0]), shape[1] // block[1]
 
 
 def dequantise(weight: Tensor, scales: Tensor, block_rows: int) -> Tensor:
-    by_row = scales.repeat_interleave(block_rows, dim=0)[: len(weight), :, None]
-    return weight.float().unflatten(1, (scales.shape[1], -1)).mul_(by_row).flatten(1)
+    row_scales = scales.repeat_interleave(block_rows, dim=0)[: len(weight), :, None]
+    return weight.float().unflatten(1, (scales.shape[1], -1)).mul_(row_scales).flatten(1)
 
 
 class Fp8Linear(nn.Module):
@@ -45,29 +45,35 @@ class Fp8Linear(nn.Module):
         super().__init__()
         self.block_rows = block[0]
         self.weight = nn.Buffer(torch.empty(outputs, inputs, dtype=FP8))
-        self.weight_scale_inv = nn.Buffer(torch.empty(blocks_of(self.weight.shape, block)))
+        self.weight_scale_inv = nn.Buffer(torch.empty(scales_shape(self.weight.shape, block)))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, dequantise(self.weight, self.weight_scale_inv, self.block_rows).to(x.dtype))
 
 
 class Fp8Experts(nn.Module):
-    """In place of transformers' `experts`. They stay as they are stored, and one at a time is widened for its rows."""
+    """In place of transformers' `experts`. The weights stay in FP8, and each expert is dequantised as it runs."""
 
     def __init__(self, experts: Any, block: Sequence[int]) -> None:
         super().__init__()
         count, hidden, width = experts.down_proj.shape
         self.activation: Callable[[Tensor], Tensor] = experts.act_fn
         shapes = {"gate_proj": (hidden, width), "up_proj": (hidden, width), "down_proj": (width, hidden)}
-        self.all = [nn.ModuleDict({name: Fp8Linear(*shapes[name], block) for name in shapes}) for _ in range(count)]
-        for index, expert in enumerate(self.all):
+        self.experts = [
+            nn.ModuleDict({name: Fp8Linear(*shape, block) for name, shape in shapes.items()}) for _ in range(count)
+        ]
+        for index, expert in enumerate(self.experts):  # not a ModuleList, which would add a level to their names
             self.add_module(str(index), expert)
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        order, counts = chosen.flatten().argsort(), chosen.flatten().bincount(minlength=len(self.all)).tolist()
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """x is [tokens, hidden], and the others [tokens, k]."""
+        order = topk_ids.flatten().argsort()
+        counts = topk_ids.flatten().bincount(minlength=len(self.experts)).tolist()
+        inputs = x[order // topk_ids.shape[1]].split(counts)
         outputs = [
             expert["down_proj"](self.activation(expert["gate_proj"](rows)) * expert["up_proj"](rows))
-            for expert, rows in zip(self.all, x[order // chosen.shape[1]].split(counts), strict=True)
+            for expert, rows in zip(self.experts, inputs, strict=True)
             if len(rows)
         ]
-        return (torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)
+        by_token = torch.cat(outputs)[order.argsort()].unflatten(0, topk_ids.shape)
+        return (by_token * topk_weights[..., None]).sum(1).to(x.dtype)

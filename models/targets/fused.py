@@ -36,10 +36,12 @@ def load_fused(
 ) -> FusedModel:
     """Embedding and head go to `device`, the layers where `choose_devices` says. The host holds a tensor at a time."""
     blocks, sizes = empty_blocks(source, dtype), source.sizes
-    layers = [size_in_bytes(block) for block in blocks]
-    shards = split(layers, choose_devices(sum(layers) + _ends_in_bytes(source, dtype), device, devices, taken))
-    for block, place in zip(blocks, (shard.device for shard in shards for _ in range(shard.layers)), strict=True):
-        block.to_empty(device=place)
+    layer_bytes = [size_in_bytes(block) for block in blocks]
+    total_bytes = sum(layer_bytes) + _embedding_and_head_bytes(source, dtype)
+    shards = split(layer_bytes, choose_devices(total_bytes, device, devices, taken))
+    layer_devices = [shard.device for shard in shards for _ in range(shard.layers)]
+    for block, layer_device in zip(blocks, layer_devices, strict=True):
+        block.to_empty(device=layer_device)
     parts = blocks[0].sizes, blocks, source.rope()
     stack = Stack(*parts) if shards == [Shard(device, len(blocks))] else ShardedStack(*parts, shards)
     stack.norm.to(device, dtype)
@@ -59,10 +61,10 @@ def load_fused(
 
 def fused_tensors(target: FusedModel, family: str, stacked: bool = False) -> dict[str, Tensor]:
     """Views of all its weights, under their names in a checkpoint."""
-    ends = {"model.embed_tokens.weight": target.embedding.weight, "model.norm.weight": target.stack.norm.weight}
+    outer = {"model.embed_tokens.weight": target.embedding.weight, "model.norm.weight": target.stack.norm.weight}
     if target.head.weight is not target.embedding.weight:
-        ends["lm_head.weight"] = target.head.weight
-    tensors = {name: tensor.detach() for name, tensor in ends.items()}
+        outer["lm_head.weight"] = target.head.weight
+    tensors = {name: tensor.detach() for name, tensor in outer.items()}
     for layer, block in enumerate(target.stack.blocks):
         tensors |= under(f"model.layers.{layer}", block_tensors(block, family, stacked))
     return tensors
@@ -70,9 +72,9 @@ def fused_tensors(target: FusedModel, family: str, stacked: bool = False) -> dic
 
 def weight_bytes(source: Source, dtype: torch.dtype) -> int:
     """What the target takes once loaded, from its config alone."""
-    return sum(map(size_in_bytes, empty_blocks(source, dtype))) + _ends_in_bytes(source, dtype)
+    return sum(map(size_in_bytes, empty_blocks(source, dtype))) + _embedding_and_head_bytes(source, dtype)
 
 
-def _ends_in_bytes(source: Source, dtype: torch.dtype) -> int:
+def _embedding_and_head_bytes(source: Source, dtype: torch.dtype) -> int:
     matrices = 1 if source.config.tie_word_embeddings else 2
     return matrices * source.sizes.vocabulary * source.sizes.hidden * dtype.itemsize

@@ -1,4 +1,4 @@
-"""DeepSeek's layer, whose keys and values are all expanded from one latent vector a token."""
+"""DeepSeek's layer, with multi-head latent attention: keys and values are expanded from one vector a token."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,11 +22,12 @@ class LatentBlock(nn.Module):
     def __init__(self, sizes: Sizes, attention: Any, mlp: nn.Module, absorbed: bool) -> None:
         super().__init__()
         config = attention.config
-        self.plain, self.rank, self.value_dim = config.qk_nope_head_dim, config.kv_lora_rank, config.v_head_dim
-        self.absorbed, self.interleaved, rotary = absorbed, config.rope_interleave, config.qk_rope_head_dim
-        width = self.rank + rotary if absorbed else max(self.plain + rotary, self.value_dim)
+        self.nope_dim, self.value_dim = config.qk_nope_head_dim, config.v_head_dim
+        self.absorbed, self.interleaved = absorbed, config.rope_interleave
+        self.rank, rope_dim = config.kv_lora_rank, config.qk_rope_head_dim
+        width = self.rank + rope_dim if absorbed else max(self.nope_dim + rope_dim, self.value_dim)
         self.sizes = replace(sizes, kv_heads=1 if absorbed else sizes.heads, head_dim=width)
-        self.gain = attention.scaling * width**0.5  # `attend` divides by that root
+        self.q_scale = attention.scaling * width**0.5  # `attend` divides by that root
         self.attention_norm, self.mlp_norm = Norm(sizes.hidden, sizes.eps), Norm(sizes.hidden, sizes.eps)
         self.self_attn: Any = attention
         self.mlp = mlp
@@ -34,25 +35,28 @@ class LatentBlock(nn.Module):
         attention.kv_b_proj = nn.ParameterDict({"weight": attention.kv_b_proj.weight})
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention, token_embeds: None = None) -> Tensor:
-        own, heads, normed = self.self_attn, self.sizes.heads, self.attention_norm(x)
-        q = own.q_b_proj(own.q_a_layernorm(own.q_a_proj(normed))) if own.q_lora_rank else own.q_proj(normed)
-        q, rotary_q = q.unflatten(-1, (heads, -1)).tensor_split([self.plain], dim=-1)
-        latent, rotary_k = own.kv_a_proj_with_mqa(normed)[..., None, :].tensor_split([self.rank], dim=-1)
-        k = v = own.kv_a_layernorm(latent)
+        mla, heads = self.self_attn, self.sizes.heads
+        normed = self.attention_norm(x)
+        q = mla.q_b_proj(mla.q_a_layernorm(mla.q_a_proj(normed))) if mla.q_lora_rank else mla.q_proj(normed)
+        q, q_rope = q.unflatten(-1, (heads, -1)).tensor_split([self.nope_dim], dim=-1)
+        latent, k_rope = mla.kv_a_proj_with_mqa(normed)[..., None, :].tensor_split([self.rank], dim=-1)
+        k = v = mla.kv_a_layernorm(latent)
         if self.absorbed:
-            to_keys, to_values = own.kv_b_proj.weight.unflatten(0, (heads, -1)).tensor_split([self.plain], dim=1)
+            to_keys, to_values = mla.kv_b_proj.weight.unflatten(0, (heads, -1)).tensor_split([self.nope_dim], dim=1)
             q = torch.einsum("brhk,hkl->brhl", q, to_keys)
         else:
-            expanded = F.linear(k[..., 0, :], own.kv_b_proj.weight).unflatten(-1, (heads, -1))
-            k, v = expanded.tensor_split([self.plain], dim=-1)
-        q = torch.cat([q, self._rotate(rotary_q, cos, sin)], dim=-1) * self.gain
-        k = torch.cat([k, self._rotate(rotary_k, cos, sin).expand(*k.shape[:-1], -1)], dim=-1)
+            expanded = F.linear(k[..., 0, :], mla.kv_b_proj.weight).unflatten(-1, (heads, -1))
+            k, v = expanded.tensor_split([self.nope_dim], dim=-1)
+        q = torch.cat([q, self._rotate(q_rope, cos, sin)], dim=-1) * self.q_scale
+        k = torch.cat([k, self._rotate(k_rope, cos, sin).expand(*k.shape[:-1], -1)], dim=-1)
         padded = (F.pad(part, (0, self.sizes.head_dim - part.shape[-1])) for part in (q, k, v))
-        mixed = attention.attend(*padded).unflatten(-1, (heads, -1))[..., : v.shape[-1]]
+        output = attention.attend(*padded).unflatten(-1, (heads, -1))[..., : v.shape[-1]]
         if self.absorbed:
-            mixed = torch.einsum("brhl,hvl->brhv", mixed, to_values)
-        x = attention.wanted(x) + own.o_proj(mixed.flatten(-2))
+            output = torch.einsum("brhl,hvl->brhv", output, to_values)
+        x = attention.wanted(x) + mla.o_proj(output.flatten(-2))
         return x + self.mlp(self.mlp_norm(x))
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return rotate(x.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.interleaved else x, cos, sin)
+        if self.interleaved:
+            x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
+        return rotate(x, cos, sin)

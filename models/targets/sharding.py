@@ -16,7 +16,7 @@ from foredraft.models.layers import Attention, Context, Rope, Shard, Sizes, Stac
 
 log = logging.getLogger(__name__)
 
-MOST_OF_ONE = 0.85  # of a device's free memory: weights that take more leave too little for a cache
+MAX_WEIGHTS_FRACTION = 0.85  # of a device's free memory: weights that take more leave too little for a cache
 
 
 def choose_devices(
@@ -30,13 +30,13 @@ def choose_devices(
     if named is not None:
         require(len(named) >= ranks, "target.devices", list(named), f"a device or more for each of {ranks} ranks")
         devices = [pick_device(name, "target.devices") for name in named[rank::ranks]]
-    elif home.type == "cpu" or weights <= MOST_OF_ONE * free_memory(home):
+    elif home.type == "cpu" or weights <= MAX_WEIGHTS_FRACTION * free_memory(home):
         return [home]
     else:
         indices = range(home.index % ranks, torch.accelerator.device_count(), ranks)
         devices = [torch.device(home.type, index) for index in indices]
         others = [device for device in devices if device != taken]
-        if others and weights <= MOST_OF_ONE * len(others) * min(map(free_memory, others)):
+        if others and weights <= MAX_WEIGHTS_FRACTION * len(others) * min(map(free_memory, others)):
             devices = others
     for device in devices:
         share = weights * devices.count(device) / len(devices)
@@ -53,8 +53,8 @@ def choose_devices(
 def split(layers: Sequence[int], devices: Sequence[torch.device]) -> list[Shard]:
     """Runs of about equal size. `layers` has the bytes of each, and a layer goes where its middle falls."""
     middles = [end - size / 2 for end, size in zip(accumulate(layers), layers, strict=True)]
-    places = groupby(int(middle / sum(layers) * len(devices)) for middle in middles)
-    return [Shard(devices[place], len(list(run))) for place, run in places]
+    runs = groupby(int(middle / sum(layers) * len(devices)) for middle in middles)
+    return [Shard(devices[index], len(list(run))) for index, run in runs]
 
 
 def working_on(device: torch.device) -> AbstractContextManager[Any]:
@@ -95,5 +95,5 @@ class ShardedContext:
         self.layers = [(context, layer) for context, shard in pairs for layer in range(shard.layers)]
 
     def attention(self, layer: int, window: int | None) -> Attention:
-        context, within = self.layers[layer]
-        return context.attention(within, window)
+        context, local_layer = self.layers[layer]
+        return context.attention(local_layer, window)

@@ -14,23 +14,24 @@ from foredraft.models.formats.layouts.eagle3_reading import (
     OPTIONS,
     TAPS,
     draft_vocabulary,
+    flat_config,
     plain_name,
     read_eagle3,
-    stated_config,
+    stored_names,
 )
-from foredraft.models.formats.layouts.layout import Found, Layout, layer_config
+from foredraft.models.formats.layouts.layout import Layout, Manifest, layer_config
 from foredraft.models.formats.weights import Weights
 from foredraft.models.source import Source
 from foredraft.models.targets.tensor_names import block_tensors
 
 # Settings that a runtime ignores, or fails on.
-LACKS = {
+UNSUPPORTED_OPTIONS = {
     "sglang": ("norm_before_residual", "qk_norm", "attention_bias", "mlp_bias"),
     "llama.cpp": ("norm_taps", "norm_output", "qk_norm", "attention_bias", "mlp_bias"),
     "ssd": (*OPTIONS, "qk_norm", "attention_bias", "mlp_bias"),
 }
-# Targets of which a runtime gives out no taps.
-UNTAPPED = {
+# Families whose hidden states a runtime does not hand to EAGLE-3.
+TARGETS_WITHOUT_TAPS = {
     **dict.fromkeys(["vllm", "speculators"], ("mixtral", "glm4_moe", "mimo")),
     "vllm-ascend": ("mixtral", "qwen2_moe", "glm4_moe", "mimo"),
     "sglang": ("mixtral", "mimo"),
@@ -51,7 +52,7 @@ class Eagle3Layout(Layout):
     def named_target(self, weights: Weights) -> str | None:
         return weights.config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
 
-    def read(self, weights: Weights, target: Source) -> Found:
+    def read(self, weights: Weights, target: Source) -> Manifest:
         return read_eagle3(weights, target)
 
     def tensors(self, drafter: Eagle3, format: str) -> dict[str, Tensor]:
@@ -59,9 +60,9 @@ class Eagle3Layout(Layout):
         layers = ["midlayer"] if specforge and len(blocks) == 1 else [f"layers.{n}" for n in range(len(blocks))]
         tensors = {}
         for layer, block in zip(layers, blocks, strict=True):
+            first_norm = "hidden_norm" if specforge or layer == layers[0] else "input_layernorm"
             for name, view in block_tensors(block).items():
-                renames = specforge or layer == layers[0]
-                tensors[f"{layer}.{name.replace('input_layernorm', 'hidden_norm') if renames else name}"] = view
+                tensors[f"{layer}.{name.replace('input_layernorm', first_norm)}"] = view
         modules = {
             "input_norm": drafter.joined_norm,
             "fc_norm": drafter.tap_norms,
@@ -70,29 +71,30 @@ class Eagle3Layout(Layout):
             f"{layers[0]}.hidden_norm": drafter.state_norm,
             "norm": drafter.stack.norm,
             "lm_head": drafter.head,
-            **({"embed_tokens": drafter.embedding} if drafter.settings.own_embedding else {}),
         }
+        if drafter.settings.own_embedding:
+            modules["embed_tokens"] = drafter.embedding
         for name, module in modules.items():
             tensors |= module.state_dict(prefix=f"{name}.")
         return tensors
 
-    def expected(self, drafter: Eagle3, found: Found) -> dict[str, Tensor]:
-        held = {plain_name(name): name for name in found.names}
-        absent = [group for group in BIAS_GROUPS if not any(name.endswith(group) for name in held)]
+    def expected(self, drafter: Eagle3, manifest: Manifest) -> dict[str, Tensor]:
+        stored = stored_names(manifest.names)
+        absent = [group for group in BIAS_GROUPS if not any(name.endswith(group) for name in stored)]
         optional = [suffix for group in absent for suffix in group]  # they stay zero
-        if HEAD not in held and _fits_targets_head(drafter):
+        if HEAD not in stored and _fits_targets_head(drafter):
             optional.append(HEAD)
-        views = self.tensors(drafter, found.format).items()
-        return {held.get(plain_name(name), name): view for name, view in views if not name.endswith(tuple(optional))}
+        views = self.tensors(drafter, manifest.format).items()
+        return {stored.get(plain_name(name), name): view for name, view in views if not name.endswith(tuple(optional))}
 
-    def fill(self, drafter: Eagle3, found: Found, weights: Weights) -> None:
-        super().fill(drafter, found, weights)
+    def fill(self, drafter: Eagle3, manifest: Manifest, weights: Weights) -> None:
+        super().fill(drafter, manifest, weights)
         head, tokens = drafter.head.weight, draft_vocabulary(weights, drafter.source)
-        if HEAD not in map(plain_name, found.names):
+        if HEAD not in stored_names(manifest.names):
             head.copy_(drafter.source.head()[: len(head)])
-        elif not torch.equal(tokens, found.vocabulary):  # ours ascends, whatever the order of d2t
+        elif not torch.equal(tokens, manifest.vocabulary):  # ours ascends, whatever the order of d2t
             head.copy_(head[tokens.argsort()])
-        head.mul_(stated_config(weights).get("logit_scale", 1))
+        head.mul_(flat_config(weights).get("logit_scale", 1))
 
     def extras(self, drafter: Eagle3, format: str, origin: Weights) -> dict[str, Tensor]:
         extras: dict[str, Tensor] = {}
@@ -124,20 +126,20 @@ class Eagle3Layout(Layout):
             kinds = ["sliding_attention" if window else "full_attention" for window in settings.windows]
             layer |= {"use_sliding_window": True, "sliding_window": max(settings.windows), "layer_types": kinds}
         # Every option is written out, because the runtimes' defaults differ.
-        top = {key: getattr(settings, option) for option, key in OPTIONS.items()}
-        top |= {"draft_vocab_size": len(drafter.vocabulary), "target_hidden_size": target.sizes.hidden, TAPS: taps}
+        options = {key: getattr(settings, option) for option, key in OPTIONS.items()}
+        options |= {"draft_vocab_size": len(drafter.vocabulary), "target_hidden_size": target.sizes.hidden, TAPS: taps}
         if format != "speculators":
             return {
                 "architectures": ["Eagle3Qwen3ForCausalLM" if settings.qk_norm else "LlamaForCausalLMEagle3"],
                 **layer,
-                **top,
+                **options,
                 "eagle_config": {TAPS: [tap - 1 for tap in taps], "use_aux_hidden_state": bool(taps)},
             }
         return {
             "architectures": ["Eagle3DraftModel"],
             "speculators_model_type": "eagle3",
             "dtype": layer["dtype"],
-            **top,
+            **options,
             "embed_requires_grad": settings.own_embedding,
             "transformer_layer_config": layer,
             "speculators_config": {
@@ -152,43 +154,46 @@ class Eagle3Layout(Layout):
         family, sizes, rope = target.family, settings.sizes_on(target), settings.rope_on(target)
         if format == "ssd" and family != "llama":
             raise ForedraftError(f"format=ssd runs only Llama targets, and target.name={target.name} is {family}")
-        untapped = not settings.use_aux_hidden_state and format in ("vllm", "sglang")
-        # Even the last state is not to be had of MiMo, which vLLM hands over before its norm.
-        if family in UNTAPPED.get(format, ()) and (not untapped or family == "mimo"):
-            others = [f"format={other}" for other in ("vllm", "sglang") if family not in UNTAPPED[other]]
+        last_state_only = not settings.use_aux_hidden_state and format in ("vllm", "sglang")
+        # For MiMo even the last state is wrong: vLLM hands it over before its norm.
+        if family in TARGETS_WITHOUT_TAPS.get(format, ()) and (not last_state_only or family == "mimo"):
+            others = [f"format={other}" for other in ("vllm", "sglang") if family not in TARGETS_WITHOUT_TAPS[other]]
             advice = " or ".join([*others, "drafter=mtp"])
             raise ForedraftError(f"format={format} gives EAGLE-3 no taps of a {family} target: set {advice}")
-        yield from ((option, False) for option in ("token_residual", *LACKS.get(format, ())))
+        yield from ((option, False) for option in ("token_residual", *UNSUPPORTED_OPTIONS.get(format, ())))
         if format != "sglang":
             yield "fc_bias", False
         if format not in ("vllm", "sglang"):
             yield "use_aux_hidden_state", True
         if settings.qk_norm:  # vLLM's Qwen3 layer drops the biases of o_proj and the MLP
-            yield from {"attention_bias": False, "mlp_bias": False}.items()
+            yield "attention_bias", False
+            yield "mlp_bias", False
         if sizes.hidden % sizes.heads and not settings.qk_norm:  # transformers refuses such a Llama config
             fewer = [heads for heads in range(sizes.kv_heads, sizes.heads, sizes.kv_heads) if not sizes.hidden % heads]
             yield "heads", max(fewer, default=None)
-        if settings.use_aux_hidden_state and not _gives(format, Eagle3.choose_taps(settings, target.layers), target):
+        if settings.use_aux_hidden_state and not _can_tap(format, Eagle3.choose_taps(settings, target.layers), target):
             yield "taps", None
         # A config holds one length, and vLLM wants one kind of cache for all of a drafter's layers.
-        if format in LACKS or len(set(settings.windows or ()) - ({0} if format == "speculators" else set())) > 1:
+        windows = {window for window in settings.windows or () if window or format != "speculators"}
+        if format in ("sglang", "llama.cpp", "ssd") or len(windows) > 1:
             yield "windows", None
         if format in ("ssd", "llama.cpp"):
             yield "layers", 1
         if format == "vllm-ascend" and "mscale" in rope:
             raise ForedraftError(f"format={format} would drop the mscale of {target.name}'s RoPE: set drafter=mtp")
-        if not _rotates(format, rope, target):
-            yield "rope", _unscaled(target)
+        if not _supports_rope(format, rope, target):
+            yield "rope", _unscaled_rope(target)
         if format == "sglang" and sizes.hidden == target.sizes.hidden:
             yield "own_embedding", False
         if format == "speculators":
             yield "hidden", None
             yield "norm_taps", settings.norm_taps and not settings.norm_before_fc
         if format == "vllm-ascend":  # its fused kernels read one table of angles, the target's
-            yield from {"rope": None, "head_dim": None}.items()
+            yield "rope", None
+            yield "head_dim", None
 
 
-def _gives(format: str, taps: tuple[int, ...], target: Source) -> bool:
+def _can_tap(format: str, taps: tuple[int, ...], target: Source) -> bool:
     """Whether the runtime can read these taps from the target."""
     if format == "sglang":
         # It skips `fc` for one tap, and for DeepSeek it guesses the numbering from the first.
@@ -198,20 +203,20 @@ def _gives(format: str, taps: tuple[int, ...], target: Source) -> bool:
     return target.family != "deepseek_v3" or taps[0] > 0  # vLLM's DeepSeek fails on the embedding
 
 
-def _rotates(format: str, rope: dict[str, Any], target: Source) -> bool:
+def _supports_rope(format: str, rope: dict[str, Any], target: Source) -> bool:
     """Whether the runtime's Llama layer follows this RoPE. GLM's is partial, and DeepSeek's has an mscale."""
     if format == "ssd":
-        return rope == _unscaled(target)
+        return rope == _unscaled_rope(target)
     if rope.get("partial_rotary_factor", 1) != 1:
         return format in ("vllm", "vllm-ascend")
     return format != "llama.cpp" or "mscale" not in rope
 
 
-def _unscaled(target: Source) -> dict[str, Any]:
+def _unscaled_rope(target: Source) -> dict[str, Any]:
     return {"rope_type": "default", "rope_theta": target.config.rope_parameters["rope_theta"]}
 
 
 def _fits_targets_head(drafter: Eagle3) -> bool:
-    """Without a head of its own it gets the target's, of which vLLM takes the first rows whatever d2t says."""
+    """Without an lm_head it gets the target's, of which vLLM takes the first rows whatever d2t says."""
     kept = drafter.vocabulary
     return drafter.settings.hidden is None and int(kept[-1]) == len(kept) - 1

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from foredraft.models.drafters.eagle3 import Eagle3Settings
 from foredraft.models.errors import ForedraftError
-from foredraft.models.formats.layouts.layout import SIZE_KEYS, Found, check_target
+from foredraft.models.formats.layouts.layout import SIZE_KEYS, Manifest, check_target
 from foredraft.models.formats.weights import Weights
 from foredraft.models.source import Source
 
@@ -24,7 +25,7 @@ OPTIONS = {
     "norm_before_residual": "norm_before_residual",
 }
 # Keys that change what a runtime computes, with the only value that we do.
-FIXED = {"hidden_act": "silu", "is_causal": True, "rope_is_neox_style": True}
+FIXED_KEYS = {"hidden_act": "silu", "is_causal": True, "rope_is_neox_style": True}
 # The kind of layer by architecture, without the "Eagle3" that may stand anywhere in its name.
 ARCHITECTURES = {
     **dict.fromkeys(
@@ -48,9 +49,14 @@ def plain_name(name: str) -> str:
     return OLDER_NAMES.get(module, module) + dot + rest
 
 
-def read_eagle3(weights: Weights, target: Source) -> Found:
-    tensors = {plain_name(name): name for name in weights}  # the file's own name of each
-    config = stated_config(weights)
+def stored_names(names: Iterable[str]) -> dict[str, str]:
+    """The file's name for each tensor, by its plain name."""
+    return {plain_name(name): name for name in names}
+
+
+def read_eagle3(weights: Weights, target: Source) -> Manifest:
+    tensors = stored_names(weights)
+    config = flat_config(weights)
     layer = _layer_config(weights)
     check_target(weights, target, vocabulary=layer.vocab_size)
     check_target(weights, target, hidden=config.get("target_hidden_size") or layer.hidden_size)
@@ -62,12 +68,13 @@ def read_eagle3(weights: Weights, target: Source) -> Found:
     sizes = {size: getattr(layer, key) for size, key in SIZE_KEYS.items()}
     stated: dict[str, Any] = {option: bool(config.get(key)) for option, key in OPTIONS.items()}
     stated |= {size: value for size, value in sizes.items() if value != getattr(target.sizes, size)}
-    if not (tapped := bool(config.get("use_aux_hidden_state", True))):
+    tapped = bool(config.get("use_aux_hidden_state", True))
+    if not tapped:
         stated |= {"norm_taps": False, "norm_before_fc": False}
     vocabulary = draft_vocabulary(weights, target).sort().values
     # A key that was kept from the target's config may promise biases that the drafter never had.
     biased = any(config.get(key) for key in ("attention_bias", "qkv_bias", "bias"))
-    biased &= any(weights[own].any() for name, own in tensors.items() if re.fullmatch(ATTENTION_BIAS, name))
+    biased &= any(weights[stored].any() for name, stored in tensors.items() if re.fullmatch(ATTENTION_BIAS, name))
     settings = Eagle3Settings(
         layers=layer.num_hidden_layers,
         vocabulary=len(vocabulary),
@@ -80,21 +87,27 @@ def read_eagle3(weights: Weights, target: Source) -> Found:
         attention_bias=biased,
         mlp_bias=bool(config.get("mlp_bias")) and holds(MLP_BIAS),
         fc_bias=tapped and bool(config.get("bias")) and holds(r"fc\.bias"),
-        own_embedding=sizes["hidden"] != target.sizes.hidden or _embeds_otherwise(weights, tensors, target),
+        own_embedding=sizes["hidden"] != target.sizes.hidden or _has_other_embedding(weights, tensors, target),
     )
-    format = _spelling(weights, tensors, settings.layers)
-    unused = _unused(settings, format)
+    format = _name_format(weights, tensors, settings.layers)
+    return Manifest(settings, vocabulary, format, _weight_names(weights, settings, format))
+
+
+def _weight_names(weights: Weights, settings: Eagle3Settings, format: str) -> set[str]:
+    """Those of the file's tensors that the drafter loads."""
+    tensors, unused = stored_names(weights), _unused(settings, format)
     skipped = sorted(name for name in tensors if unused.fullmatch(name))
     # Zeros and ones are how biases and norms start, so nothing is lost with those.
     if trained := [name for name in skipped if not _constant(weights[tensors[name]])]:
         log.warning("%s holds tensors that its config does not use: %s", weights.label, ", ".join(trained))
-    skipped += [] if settings.own_embedding else [EMBEDDING]
-    skipped += [name for name in tensors if weights.fp8_block and name.endswith("_scale_inv")]
-    names = {own for name, own in tensors.items() if name not in skipped and not NOT_WEIGHTS.fullmatch(name)}
-    return Found(settings, vocabulary, format, names)
+    if not settings.own_embedding:
+        skipped.append(EMBEDDING)
+    if weights.fp8_block:
+        skipped += [name for name in tensors if name.endswith("_scale_inv")]
+    return {stored for name, stored in tensors.items() if name not in skipped and not NOT_WEIGHTS.fullmatch(name)}
 
 
-def stated_config(weights: Weights) -> dict[str, Any]:
+def flat_config(weights: Weights) -> dict[str, Any]:
     """The keys of all levels side by side, with the runtimes' defaults and synonyms."""
     config = weights.config.get("transformer_layer_config", {}) | weights.config
     nested = config.get("eagle_config") or {}
@@ -105,10 +118,12 @@ def stated_config(weights: Weights) -> dict[str, Any]:
 
 def draft_vocabulary(weights: Weights, target: Source) -> Tensor:
     """The target's id of each row of the file's head. As in the runtimes, `d2t` alone decides."""
-    tensors, size = {plain_name(name): name for name in weights}, stated_config(weights).get("draft_vocab_size")
+    tensors = stored_names(weights)
+    size = flat_config(weights).get("draft_vocab_size")
     if "d2t" in tensors:
         offsets = weights[tensors["d2t"]]
-        if list(offsets.shape) != [size := size or len(offsets)]:
+        size = size or len(offsets)
+        if list(offsets.shape) != [size]:
             raise ForedraftError(f"{weights.label} has d2t of shape {list(offsets.shape)}, not {[size]}")
         return offsets.long() + torch.arange(size)
     size = size or target.sizes.vocabulary
@@ -118,7 +133,7 @@ def draft_vocabulary(weights: Weights, target: Source) -> Tensor:
 
 
 def _check_computable(config: dict[str, Any], label: str) -> None:
-    for key, value in FIXED.items():
+    for key, value in FIXED_KEYS.items():
         if config.get(key, value) != value:
             raise ForedraftError(f"{label} has {key}={config[key]} in its config.json; only {value} is supported")
     if not config.get("logit_scale", 1) > 0:
@@ -128,7 +143,8 @@ def _check_computable(config: dict[str, Any], label: str) -> None:
 def _layer_kind(weights: Weights) -> str:
     """The runtimes go by `architectures`, because `model_type` is often the target's. speculators has only that."""
     layer = weights.config.get("transformer_layer_config")
-    architecture = "" if layer else next(iter(weights.config.get("architectures") or [""]))
+    architectures = weights.config.get("architectures")
+    architecture = architectures[0] if architectures and not layer else ""
     if kind := ARCHITECTURES.get(architecture.replace("Eagle3", "")):
         return kind
     kind = (layer or weights.config).get("model_type", "llama")
@@ -146,8 +162,8 @@ def _layer_config(weights: Weights) -> Any:
     if given.get("layer_types"):  # the target's list is longer
         given["layer_types"] = given["layer_types"][: given.get("num_hidden_layers")]
     layer = AutoConfig.for_model(model_type, **given)
-    layer.head_dim = given.get("head_dim") or getattr(layer, "head_dim", None)
-    layer.head_dim = layer.head_dim or layer.hidden_size // layer.num_attention_heads
+    head_dim = given.get("head_dim") or getattr(layer, "head_dim", None)
+    layer.head_dim = head_dim or layer.hidden_size // layer.num_attention_heads
     return layer
 
 
@@ -174,9 +190,9 @@ def _rope(layer: Any, target: Source) -> dict[str, Any] | None:
     rope = dict(layer.rope_parameters)
     if width := rope.pop("rope_dim", None):
         rope["partial_rotary_factor"] = width / layer.head_dim
-    # Only GLM heeds its own partial_rotary_factor, whereas a drafter always does.
-    heeded = rope.get("partial_rotary_factor", 1) == 1 or target.family == "glm4_moe"
-    return None if heeded and rope == target.config.rope_parameters else rope
+    # Of the targets only GLM applies partial_rotary_factor, whereas a drafter always does.
+    same_width = rope.get("partial_rotary_factor", 1) == 1 or target.family == "glm4_moe"
+    return None if same_width and rope == target.config.rope_parameters else rope
 
 
 def _windows(layer: Any) -> list[int] | None:
@@ -185,21 +201,23 @@ def _windows(layer: Any) -> list[int] | None:
     return windows if any(windows) else None
 
 
-def _embeds_otherwise(weights: Weights, tensors: dict[str, str], target: Source) -> bool:
+def _has_other_embedding(weights: Weights, tensors: dict[str, str], target: Source) -> bool:
     if EMBEDDING not in tensors:
         return False
-    own, targets = weights[tensors[EMBEDDING]], target.embedding()
-    chunks = zip(own.split(4096), targets.split(4096), strict=True)
-    return own.shape != targets.shape or not all(torch.equal(ours, theirs.to(ours.dtype)) for ours, theirs in chunks)
+    stored, of_target = weights[tensors[EMBEDDING]], target.embedding()
+    if stored.shape != of_target.shape:
+        return True
+    chunks = zip(stored.split(4096), of_target.split(4096), strict=True)
+    return not all(torch.equal(ours, theirs.to(ours.dtype)) for ours, theirs in chunks)
 
 
-def _spelling(weights: Weights, tensors: dict[str, str], layers: int) -> str:
+def _name_format(weights: Weights, tensors: dict[str, str], layers: int) -> str:
     """Later layers start with `input_layernorm` in vLLM, and with `hidden_norm` in SGLang."""
     if layers == 1:
         return "sglang" if any("midlayer." in name for name in weights) else "vllm"
-    # A file may hold both. The one that training never used is as it started.
-    vllms = tensors.get("layers.1.input_layernorm.weight")
-    untrained = vllms is None or _constant(weights[vllms])
+    # A file may hold both. The one that training never used is still constant.
+    vllm_norm = tensors.get("layers.1.input_layernorm.weight")
+    untrained = vllm_norm is None or _constant(weights[vllm_norm])
     return "sglang" if untrained and "layers.1.hidden_norm.weight" in tensors else "vllm"
 
 
@@ -209,10 +227,10 @@ def _constant(tensor: Tensor) -> bool:
 
 def _unused(settings: Eagle3Settings, format: str) -> re.Pattern[str]:
     """The tensors of the parts that are switched off. A runtime loads the drafter without them."""
-    idle_norm = "input_layernorm" if format == "sglang" else "hidden_norm"
+    unused_norm = "input_layernorm" if format == "sglang" else "hidden_norm"
     used = {
         r"mask_hidden": False,
-        rf"layers\.[1-9]\d*\.{idle_norm}\.weight": False,
+        rf"layers\.[1-9]\d*\.{unused_norm}\.weight": False,
         r"fc\.weight": settings.use_aux_hidden_state,
         r"fc\.bias": settings.fc_bias,
         r"fc_norm\..*": settings.norm_taps,

@@ -17,4 +17,5 @@ def quantise(weight: Tensor, block: Sequence[int], power_of_two: bool) -> tuple[
     scales = blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-12) / torch.finfo(FP8).max
     if power_of_two:
         scales = scales.log2().ceil().exp2()
-    return (blocks / scales).reshape(padded.shape)[: len(weight)].to(FP8), scales[:, 0, :, 0].contiguous()
+    scaled = (blocks / scales).reshape(padded.shape)
+    return scaled[: len(weight)].to(FP8), scales[:, 0, :, 0].contiguous()

@@ -1,5 +1,6 @@
 """What import and export ask of a layout, and the parts that layouts share."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,7 +23,9 @@ SIZE_KEYS = {
 }
 
 
-class Found(NamedTuple):
+class Manifest(NamedTuple):
+    """What a drafter's files hold."""
+
     settings: DrafterSettings
     vocabulary: Tensor
     format: str  # whose spelling the tensors have
@@ -31,6 +34,7 @@ class Found(NamedTuple):
 
 class Layout:
     formats: tuple[str, ...]
+    max_shard_bytes = sys.maxsize  # an export is one file, unless all its runtimes read shards
 
     def recognises(self, config: dict[str, Any]) -> bool:
         raise NotImplementedError
@@ -38,7 +42,7 @@ class Layout:
     def named_target(self, weights: Weights) -> str | None:
         return None
 
-    def read(self, weights: Weights, target: Source) -> Found:
+    def read(self, weights: Weights, target: Source) -> Manifest:
         """The inverse of `config` and `extras`."""
         raise NotImplementedError
 
@@ -46,12 +50,12 @@ class Layout:
         """Views of the drafter's weights, by the layout's names. Export writes them, and import fills them."""
         raise NotImplementedError
 
-    def expected(self, drafter: Any, found: Found) -> dict[str, Tensor]:
+    def expected(self, drafter: Any, manifest: Manifest) -> dict[str, Tensor]:
         """Those of the views that the file must hold, under the names that it gives them."""
-        return self.tensors(drafter, found.format)
+        return self.tensors(drafter, manifest.format)
 
-    def fill(self, drafter: Any, found: Found, weights: Weights) -> None:
-        weights.fill(self.expected(drafter, found))
+    def fill(self, drafter: Any, manifest: Manifest, weights: Weights) -> None:
+        weights.fill(self.expected(drafter, manifest))
 
     def quantise(self, drafter: Any, origin: Weights) -> dict[str, Tensor]:
         """The tensors that the runtime wants in FP8, and their scales. The drafter is rounded to match."""
@@ -72,15 +76,14 @@ class Layout:
         """The values that keys under `drafter` must have, for the runtime to compute what we do."""
         yield from ()
 
-    def deepest(self, settings: Any) -> int | None:
+    def max_k(self, settings: Any) -> int | None:
         """The most tokens that the runtime can draft in a round."""
         return None
 
 
 def layer_config(sizes: Sizes, rope: dict[str, Any], layers: int, target: Source) -> dict[str, Any]:
     """The keys that Llama's and Qwen's configs share."""
-    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    return {
+    config = {
         "dtype": str(target.config.dtype or "bfloat16").removeprefix("torch."),
         **{key: getattr(sizes, size) for size, key in SIZE_KEYS.items()},
         "num_hidden_layers": layers,
@@ -90,8 +93,10 @@ def layer_config(sizes: Sizes, rope: dict[str, Any], layers: int, target: Source
         # In the spellings of transformers 5 and of transformers 4.
         "rope_parameters": rope,
         "rope_theta": rope["rope_theta"],
-        **({} if rope["rope_type"] == "default" else {"rope_scaling": scaling}),
     }
+    if rope["rope_type"] != "default":
+        config["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
+    return config
 
 
 def check_target(weights: Weights, target: Source, **declared: int) -> None:
