@@ -74,6 +74,16 @@ def test_the_mtp_loss_reaches_all_of_the_target_in_proportion_to_its_weight(sour
         torch.testing.assert_close(more[name] - gradient, 3 * (some[name] - gradient), atol=1e-3, rtol=1e-3)
 
 
+def test_a_grown_run_keeps_its_earlier_pair(prompts, tmp_path):
+    source, out = shallow(tmp_path / "old"), tmp_path / "run"
+    stages.train(jointly(source, out, prompts, steps=1))
+    first = (out / "target/model.safetensors").read_bytes()
+    stages.train(jointly(source, out, prompts, steps=2))
+    assert (out / "earlier/1/target/model.safetensors").read_bytes() == first
+    assert (out / "target/model.safetensors").read_bytes() != first
+    assert not Checkpoint(str(out / "earlier/1/drafter"), str(out / "earlier/1/target")).target_changed
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_run_saves_a_new_target_that_its_drafter_names(prompts, tmp_path, tied):
     source = shallow(tmp_path / "old", tied=tied)

@@ -13,13 +13,14 @@ from foredraft.data.corpus import Corpus, Split
 from foredraft.data.dataset import Dataset
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
-from foredraft.models.common.files import flatten, has_files, read_json, write_json
+from foredraft.models.common.files import flatten, has_files, read_json, set_aside, write_json
 from foredraft.models.common.ranks import Ranks
 from foredraft.models.common.stamps import Stamp, check_stamp, mismatch, read_stamp, write_stamp
 from foredraft.models.drafter import TrainableDrafter, drafter_class, drafter_settings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint, save_drafter
 from foredraft.models.formats.runtimes import overrides
+from foredraft.models.formats.weights import Weights
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.train.feed import Feed, Order
 from foredraft.train.joint import Joint, check_joint, validate_pair
@@ -215,6 +216,7 @@ class TrainStage:
         order, checkpoint = trainer.feed, trainer.checkpoint
         pair = self._joint(order)
         load_weights(trainer.state, pair)
+        self._keep_earlier_pair(trainer.progress.step)
         pair.save_target(self.out / "target")
         step = {"step": trainer.progress.step}
         save_drafter(pair.drafter, checkpoint, self.recipe, step)
@@ -228,6 +230,12 @@ class TrainStage:
         pair.drafter.profile = fitted.profile
         save_drafter(pair.drafter, checkpoint, self.recipe, step | figures)
         log.info("The new target is in %s", self.out / "target")
+
+    def _keep_earlier_pair(self, step: int) -> None:
+        """Of a run that has grown. What a kill left of this step's pair is written over."""
+        drafter = self.out / "drafter"
+        if (drafter / "model.safetensors").exists() and Weights(str(drafter)).notes()["figures"]["step"] != step:
+            set_aside(self.out, ["target", "drafter"])
 
     def _joint(self, order: Order) -> Joint:
         return Joint(self._model(order), self.source, self.settings.mtp_weight)
