@@ -88,6 +88,9 @@ def test_geometric_is_replayed_once_and_a_users_rule_is_replayed_anew(runs, tmp_
     config.decode.fanout_rule = RULE
     (users,) = study.compare(config)["rows"]
     assert users["hit_rate"] != users["geometric_hit_rate"] == ours["hit_rate"]
+    for path in tmp_path.glob("replays/counts-*"):
+        path.write_text("{}")
+    assert study.compare(config)["rows"] == [users]  # replayed again, since the rule may have been edited
 
 
 def test_a_sweep_drops_a_users_rule_only_where_it_names_a_fan_out():

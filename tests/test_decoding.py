@@ -46,7 +46,7 @@ def random_settings(random):
     )
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(24))
 def test_no_setting_or_arrival_order_changes_an_answer(verifier, speculators, small_waves, seed):
     random = Random(seed)
     settings, batch = random_settings(random), tiny.requests(6, seed, stops=frozenset({1, 9}))

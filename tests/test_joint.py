@@ -75,7 +75,7 @@ def test_the_mtp_loss_reaches_all_of_the_target_in_proportion_to_its_weight(sour
 
 
 def test_a_grown_run_keeps_its_earlier_pair(prompts, tmp_path):
-    source, out = shallow(tmp_path / "old"), tmp_path / "run"
+    source, out = shallow(tmp_path / "old", tied=False), tmp_path / "run"
     stages.train(jointly(source, out, prompts, steps=1))
     first = (out / "target/model.safetensors").read_bytes()
     stages.train(jointly(source, out, prompts, steps=2))

@@ -23,7 +23,7 @@ from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.train.trainer import Trainer
 
 pytestmark = forked.on_cpu
-KILLS = 20  # of each stage
+KILLS = int(os.environ.get("FOREDRAFT_KILLS", 6))  # of each stage; 20 is a thorough check, and takes minutes
 
 
 class Moment(NamedTuple):
@@ -82,9 +82,11 @@ def files_in(out):
 @pytest.mark.parametrize(("ranks", "strategy"), [(1, "ddp"), (2, "fsdp")])
 def test_killed_again_and_again_a_run_ends_as_an_unbroken_one(small, tmp_path, ranks, strategy):
     whole, broken = (
-        small(tmp_path / name, steps=44, validate_every=4, save_every_minutes=0, strategy=strategy) for name in "ab"
+        small(tmp_path / name, steps=2 * KILLS + 4, validate_every=4, save_every_minutes=0, strategy=strategy)
+        for name in "ab"
     )
     whole.data.batch_size = broken.data.batch_size = 1
+    whole.data.limit = broken.data.limit = 6 * KILLS
     succeed(ranks, stages.train, whole)
     random = Random(ranks)
     for stage in stages.data, stages.train:
@@ -97,7 +99,7 @@ def test_killed_again_and_again_a_run_ends_as_an_unbroken_one(small, tmp_path, r
             assert not any("Traceback" in end.stderr for end in ended), ended
             if (tmp_path / "b" / "drafter" / "model.safetensors").exists():
                 Checkpoint(str(tmp_path / "b" / "drafter")).read()
-        assert len(tensors(tmp_path / "b")) > 10  # the kills did not all come before the work
+        assert len(tensors(tmp_path / "b")) > KILLS // 2  # the kills did not all come before the work
         succeed(ranks, stage, broken)
     torch.testing.assert_close(tensors(tmp_path / "b"), tensors(tmp_path / "a"), atol=0, rtol=0)
     for key in "loss", "validation/tokens_per_round":

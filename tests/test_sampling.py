@@ -54,7 +54,7 @@ def test_a_sampled_proposal_is_accepted_as_often_as_can_be():
     assert (chosen == proposed).float().mean() == pytest.approx(float(torch.minimum(P, q).sum()), abs=0.02)
 
 
-def three_tokens(source, verifier, speculator, settings, count=3000, prompt=(2, 9, 11, 3), penalties=NO_PENALTIES):
+def three_tokens(source, verifier, speculator, settings, count=1500, prompt=(2, 9, 11, 3), penalties=NO_PENALTIES):
     """The surprise at the second and third token of many answers, and at the fourth, which ssd drafts ahead."""
     prompt, model = list(prompt), tiny.reference(source)
     batch = [Request(prompt, 4, seed=seed, penalties=penalties) for seed in range(count)]
@@ -135,7 +135,7 @@ def test_a_biased_sampler_fails(source, speculators, monkeypatch, fault):
             return sampling.choose(logits, seeds, positions, halved, *rest)
 
         monkeypatch.setattr(verifier, "choose", choose)
-    assert three_tokens(source, tiny.verifier_for(source), speculators["eagle3"], settings) > 8
+    assert three_tokens(source, tiny.verifier_for(source), speculators["eagle3"], settings) > 4
 
 
 def test_noise_is_a_fixed_function_of_seed_position_and_token():

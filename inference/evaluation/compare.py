@@ -21,6 +21,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.models.common.files import read_json, write_json
 from foredraft.models.common.hardware import choose_dtype, pick_device
 from foredraft.models.common.progress import progress
+from foredraft.models.drafter import named_drafters
 from foredraft.models.errors import require
 from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.models.settings import TargetSettings
@@ -86,7 +87,8 @@ class Comparison:
         """Variants that come to the same settings have the same file, and are replayed once."""
         wanted = list(product(points, VARIANTS))
         by_path = {self._counts_path(run, point, variant): (point, variant) for point, variant in wanted}
-        missing = {path: job for path, job in by_path.items() if not path.exists()}
+        users_code = self.decode.fanout_rule or run.settings.kind in named_drafters()  # it may have been edited since
+        missing = {path: job for path, job in by_path.items() if users_code or not path.exists()}
         bar.update(len(wanted) - len(missing))
         if not missing:
             return
