@@ -49,6 +49,15 @@ def training() -> tuple[float, float]:
         return min(training_step.seconds(model, step) for _ in range(4)), training_step.peak_bytes(step)
 
 
+def after_training() -> tuple[float, float]:
+    """Seconds a step, and the resident bytes that training leaves to the evaluation."""
+    allocator.keep_freed_memory()
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = training_step.seconds(*training_step.make_step(Path(folder), training_step.SIZES["135m"]))
+    allocator.return_freed_memory()
+    return seconds, psutil.Process().memory_info().rss
+
+
 def nothing(*_: Any) -> None:
     return None
 
@@ -71,7 +80,7 @@ PARTS = {
     "compiling": Part(decoding, {f"{SPEEDUPS}.apply.compile_block": unchanged}),
     "prepacking": Part(decoding, {f"{SPEEDUPS}.apply.prepack": unchanged}),
     "huge_pages": Part(decoding, {f"{LOADING}.use_huge_pages": nothing}, ONEDNN_ONLY),
-    "return_freed_memory": Part(decoding, {f"{LOADING}.return_freed_memory": nothing}),
+    "return_freed_memory": Part(after_training, {f"{SPEEDUPS}.allocator.return_freed_memory": nothing}),
     "keep_freed_memory": Part(training, {f"{SPEEDUPS}.allocator.keep_freed_memory": nothing}),
     "fused_backward": Part(
         training, {f"{OBJECTIVE}.{module}.fused_backward": nullcontext for module in ("unroll", "chain_attention")}

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from foredraft.inference.runtime.fused_target import FusedTarget
-from foredraft.inference.speedups.allocator import return_freed_memory
 from foredraft.inference.speedups.apply import speed_up, use_huge_pages
 from foredraft.inference.verifier import Verifier
 from foredraft.models.common.hardware import DTYPES, choose_dtype, make_current
@@ -40,5 +39,4 @@ def load_drafter(
 
 def _make_ready(model: torch.nn.Module, compile: bool, lossy: bool) -> None:
     speed_up(model, compile, lossy)
-    return_freed_memory()
     use_huge_pages(model)

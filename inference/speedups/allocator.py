@@ -14,7 +14,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Loading frees as much as it keeps. Hand that back to the system."""
+    """After training, hand what it has freed back to the system."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
