@@ -240,3 +240,19 @@ def test_two_ranks_grow_a_run_as_one_process_does(source, prompts, tmp_path):
     succeed(2, sweep, phases("two", strategy="fsdp"))
     torch.testing.assert_close(tensors(tmp_path / "two"), tensors(tmp_path / "one"), **CLOSE)
     assert len(logged(tmp_path / "two", "loss")) == 4
+
+
+def gloo_threads_end():
+    def running():
+        return any("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+
+    ranks.Ranks(torch.device("cpu")).wait()
+    assert running()
+    ranks.disband()
+    assert not running()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads are listed in /proc")
+def test_no_thread_of_gloo_outlives_a_command():
+    """One that is at work while Python shuts down aborts the process."""
+    succeed(2, gloo_threads_end)

@@ -1,5 +1,6 @@
 """The processes of a run, as torchrun, accelerate or Slurm started them, and what they tell each other."""
 
+import gc
 import os
 import platform
 import re
@@ -90,9 +91,13 @@ class Ranks:
 
 
 def disband() -> None:
-    """For the end of a command that went well: NCCL warns of a group that is left open."""
+    """For the end of a command that went well. NCCL warns of a group that is left open."""
     if dist.is_initialized():
         dist.destroy_process_group()
+        # Gloo's threads end only with the last reference to their group. One that is still freeing a tensor when
+        # Python shuts down aborts the process.
+        _host_group.cache_clear()
+        gc.collect()
 
 
 @cache
