@@ -161,6 +161,10 @@ class Source:
         positive = entries[::step][:SIGNS] > 0
         return np.packbits(positive.numpy()).tobytes().hex()
 
+    @cached_property
+    def _vocabulary_digest(self) -> str:
+        return _short_hash(sorted(self.tokenizer.get_vocab().items()))
+
     def identity(self) -> dict[str, Any]:
         """All about the target that its answers depend on."""
         window = [getattr(self.config, key, None) for key in ("sliding_window", "max_window_layers")]
@@ -168,7 +172,7 @@ class Source:
             "target.name (weights)": self.fingerprint,
             "target.name (files of weights)": self.digest,
             "target.name (sizes)": list(astuple(self.sizes)),
-            "target.name (vocabulary)": _short_hash(sorted(self.tokenizer.get_vocab().items())),
+            "target.name (vocabulary)": self._vocabulary_digest,
             "target.name (RoPE)": json.dumps(self.config.rope_parameters, sort_keys=True),
             "target.name (context and window)": [self.context, *window],
             "target.name (stop tokens)": sorted(self._listed_stops),
