@@ -62,6 +62,7 @@ class Drafter(nn.Module):
     """A row takes a token and the state of the position before it, and predicts the token after it.
 
     At depth 0 that state is `read` from the target's taps. Deeper, it is the drafter's own.
+    A `BlockDrafter` has no such rows, and has methods of its own in place of `forward`.
     """
 
     taps: tuple[int, ...]
