@@ -29,11 +29,10 @@ from foredraft.models.common import files
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint, open_checkpoint, save_drafter
 from foredraft.models.formats.export import export_drafter
+from foredraft.models.formats.fp8 import dequantise, quantise
 from foredraft.models.formats.layouts import LAYOUTS
-from foredraft.models.formats.layouts.fp8 import quantise
 from foredraft.models.formats.layouts.mtp import NATIVE
 from foredraft.models.settings import DrafterSettings
-from foredraft.models.targets.experts import dequantise
 from foredraft.train.objective.chain_attention import Chains
 
 

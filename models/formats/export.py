@@ -12,6 +12,7 @@ from torch import Tensor
 from foredraft.models.common.files import atomic, has_files, read_json, write_json
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint
+from foredraft.models.formats.fp8 import FP8
 from foredraft.models.formats.layouts.layout import Layout
 from foredraft.models.formats.lineage import describe_target, same_weights
 from foredraft.models.formats.model_card import model_card, stored_evaluation
@@ -19,7 +20,6 @@ from foredraft.models.formats.round_trip import check_round_trip, probe_logits
 from foredraft.models.formats.runtimes import DEFAULT_FORMAT, MAX_K, check_exportable
 from foredraft.models.formats.serve_commands import serve_command
 from foredraft.models.formats.weights import SAFETENSORS, Weights
-from foredraft.models.targets.experts import FP8
 
 
 def export_drafter(checkpoint: Checkpoint, format: str | None, out: Path, k: int | None = None) -> str:

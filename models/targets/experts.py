@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-FP8 = torch.float8_e4m3fn
+from foredraft.models.formats.fp8 import FP8, dequantise, scales_shape
 
 
 class BiasedRouterMoe(nn.Module):
@@ -28,16 +28,6 @@ class BiasedRouterMoe(nn.Module):
         if router.e_score_correction_bias.dtype != bias.dtype:
             router.e_score_correction_bias = bias.to(router.e_score_correction_bias.device)
         return self
-
-
-def scales_shape(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
-    """One scale a block of the weight. The last row of blocks may be cut short."""
-    return -(-shape[0] // block[0]), shape[1] // block[1]
-
-
-def dequantise(weight: Tensor, scales: Tensor, block_rows: int) -> Tensor:
-    row_scales = scales.repeat_interleave(block_rows, dim=0)[: len(weight), :, None]
-    return weight.float().unflatten(1, (scales.shape[1], -1)).mul_(row_scales).flatten(1)
 
 
 class Fp8Linear(nn.Module):

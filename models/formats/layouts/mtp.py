@@ -8,12 +8,11 @@ from torch import Tensor
 
 from foredraft.models.drafters.mtp import Mtp
 from foredraft.models.errors import ForedraftError
-from foredraft.models.formats.layouts.fp8 import quantise
+from foredraft.models.formats.fp8 import FP8, dequantise, quantise
 from foredraft.models.formats.layouts.layout import Layout, Manifest, check_target, layer_config
 from foredraft.models.formats.weights import Weights
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
-from foredraft.models.targets.experts import FP8, dequantise
 from foredraft.models.targets.tensor_names import block_tensors, under
 
 NATIVE = ("deepseek_v3", "glm4_moe", "mimo")

@@ -1,4 +1,4 @@
-"""Block FP8, for a module that the runtime builds with its target's quantisation."""
+"""Block FP8, in which an MTP module is stored beside an FP8 target, and in which the runtimes want it."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foredraft.models.targets.experts import FP8
+FP8 = torch.float8_e4m3fn
+
+
+def scales_shape(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
+    """One scale a block of the weight. The last row of blocks may be cut short."""
+    return -(-shape[0] // block[0]), shape[1] // block[1]
+
+
+def dequantise(weight: Tensor, scales: Tensor, block_rows: int) -> Tensor:
+    row_scales = scales.repeat_interleave(block_rows, dim=0)[: len(weight), :, None]
+    return weight.float().unflatten(1, (scales.shape[1], -1)).mul_(row_scales).flatten(1)
 
 
 def quantise(weight: Tensor, block: Sequence[int], power_of_two: bool) -> tuple[Tensor, Tensor]:
