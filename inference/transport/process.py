@@ -1,12 +1,7 @@
 """The verifier's handle on a speculator that runs in a process of its own."""
 
 import logging
-import os
-import signal
-import subprocess
 import sys
-import weakref
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -15,7 +10,7 @@ from torch import Tensor
 from foredraft.inference.messages import NO_DRAFT, Draft, Span, Verdict
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.interface import DrafterSpec, ProfileSource
-from foredraft.inference.transport.shared_memory import Channel, endpoints
+from foredraft.inference.transport.child import Child
 from foredraft.models.drafter import named_drafters
 from foredraft.models.errors import ForedraftError
 
@@ -73,24 +68,11 @@ class ProcessSpeculator:
         self.worker.stop()
 
 
-class Worker:
+class Worker(Child):
     """A process that runs `worker.py`, and the channel to it."""
 
     def __init__(self, setup: dict[str, Any]) -> None:
-        near, far = endpoints()
-        # Not multiprocessing, which would import the user's script again. In a session of its own Ctrl-C reaches
-        # only us, and however we end, the closed socket ends the worker.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "foredraft.inference.transport.worker", *map(str, far)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=far,
-            start_new_session=True,
-        )
-        for descriptor in far:
-            os.close(descriptor)
-        self.channel = Channel(near)
-        self.stop = weakref.finalize(self, _stop, self.process, self.channel)
+        super().__init__("foredraft.inference.transport.worker")
         self.failure: str | None = None  # completes "The drafter's process ..."
         self.channel.send([[str(folder) for folder in sys.path], named_drafters(), setup])
 
@@ -113,10 +95,3 @@ class Worker:
         if isinstance(reply, dict):
             raise ForedraftError(reply["refused"])
         return reply
-
-
-def _stop(process: subprocess.Popen, channel: Channel) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-    channel.close()

@@ -1,10 +1,6 @@
 """The speculator's process under ssd: answer, then draft ahead until the next message comes."""
 
-import os
-import select
-import signal
 import sys
-import threading
 from contextlib import suppress
 
 import torch
@@ -13,6 +9,7 @@ from foredraft.inference.messages import Verdict
 from foredraft.inference.runtime.loading import load_drafter
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.inference.transport.child import channel_to_parent
 from foredraft.inference.transport.shared_memory import Channel
 from foredraft.models.common.hardware import make_current, running_on
 from foredraft.models.drafter import Profile, register_drafters
@@ -59,17 +56,8 @@ def _answer(channel: Channel, speculator: LocalSpeculator, kind: str, body: list
     channel.send(None)
 
 
-def _end_with_verifier(channel: Channel) -> None:
-    """However the verifier ends, and whatever we are busy with. The whole group goes, a compiler included."""
-    hang_up = select.poll()
-    hang_up.register(channel.socket, select.POLLHUP)
-    hang_up.poll()
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
 def main() -> None:
-    channel = Channel([int(argument) for argument in sys.argv[1:]])
-    threading.Thread(target=_end_with_verifier, args=[channel], daemon=True).start()
+    channel = channel_to_parent()
     with suppress(ConnectionError):
         path, drafters, setup = channel.receive()
         # The user's own drafter or fan-out rule must be found here as it is in the verifier's process.
