@@ -89,6 +89,7 @@ def _round(
     drafts = speculator.propose(previous) if speculator else [NO_DRAFT] * len(active)
     drafted = perf_counter()
     verdicts = verifier.verify(active, drafts)
+    _note_wait(active, drafts, drafted - asked)
     for answer, draft, verdict in zip(active, drafts, verdicts, strict=True):
         added = _extend(answer, verdict.tokens)
         if draft is not NO_DRAFT:
@@ -102,6 +103,17 @@ def _round(
             trace.append(Span("target", "verify", drafted, perf_counter()))
         speculator.spans.clear()
     return verdicts
+
+
+def _note_wait(active: list[Answer], drafts: list[Draft], seconds: float) -> None:
+    """One request's redraft stalls the whole batch. A request's first draft is part of its prefill."""
+    running = [(answer, draft) for answer, draft in zip(active, drafts, strict=True) if answer.rounds]
+    redrafted = any(draft.fresh for _, draft in running)
+    for answer, draft in running:
+        if redrafted and draft is not NO_DRAFT:
+            answer.redrafts += 1
+        if len(running) == len(active):
+            answer.wait_seconds += seconds / len(active)
 
 
 def finished(answers: Iterator[Answer]) -> list[Answer]:

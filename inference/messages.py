@@ -51,6 +51,11 @@ class Draft(NamedTuple):
     depth: int | None = None  # the drafter's depth at the first tokens; None if it had no part in them
     hit: bool | None = None  # None if no outcome was guessed for this round
 
+    @property
+    def fresh(self) -> bool:
+        """Whether the drafter's layers ran from the newest taps for it, while the verifier waited."""
+        return bool(self.tokens) and self.depth == 0
+
 
 NO_DRAFT = Draft([], [])  # there is no speculator, or it has failed
 EMPTY_DRAFT = Draft([], [], depth=0)  # there is one, and drafting does not pay. That counts as a round
@@ -127,6 +132,8 @@ class Answer:
     seconds: float = 0.0  # its share of the batch's time
     latency: float = 0.0  # from joining the batch to its last token
     prefill_seconds: float = 0.0  # of `seconds`, up to its first token
+    wait_seconds: float = 0.0  # of `seconds`, the verifier's wait for drafts, but for rounds in which a request joins
+    redrafts: int = 0  # its rounds, the first aside, in which the batch waited for a redraft
 
     @property
     def length(self) -> int:

@@ -117,6 +117,14 @@ class DecodeSettings:
         """K. Where calibration has not replaced `auto`, the usual one."""
         return USUAL_K if self.k == "auto" else int(self.k)
 
+    def depth_within(self, block_size: int | None) -> int:
+        """K for a drafter that drafts at most `block_size` tokens at once, or without one any number."""
+        if block_size is None:
+            return self.depth
+        fits = self.k == "auto" or self.depth <= block_size
+        require(fits, "decode.k", self.k, f"auto, or at most the {block_size} tokens of this drafter's block")
+        return min(self.depth, block_size)
+
     @property
     def chooses_k(self) -> bool:
         """A tree keeps the usual depth."""
