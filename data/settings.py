@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from foredraft.models.common.hardware import DTYPE_CHOICES
 from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
@@ -14,6 +15,8 @@ NEW_TOKENS = 128  # the default limit of the target's answers
 
 @dataclass
 class ServerSettings:
+    section: ClassVar[str] = "data.server"
+
     url: str | None = None  # an OpenAI-compatible server that runs the target; null runs it here
     model: str | None = None  # null: the served model that has the target's name
     concurrency: int = 64
@@ -23,10 +26,10 @@ class ServerSettings:
     def __post_init__(self) -> None:
         # Settings are stored with a run, so one that may hold a secret is refused, and not repeated.
         if self.url is not None and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", self.url):
-            raise ForedraftError(f"data.server.url must be like http://HOST:PORT/v1; a key goes in ${KEY_VARIABLE}")
-        require_at_least(1, "data.server", concurrency=self.concurrency)
-        require_at_least(0, "data.server", retries=self.retries)
-        require(0 < self.timeout < math.inf, "data.server.timeout", self.timeout, "above 0")
+            raise ForedraftError(f"{self.section}.url must be like http://HOST:PORT/v1; a key goes in ${KEY_VARIABLE}")
+        require_at_least(1, self.section, concurrency=self.concurrency)
+        require_at_least(0, self.section, retries=self.retries)
+        require(0 < self.timeout < math.inf, f"{self.section}.timeout", self.timeout, "above 0")
 
 
 @dataclass

@@ -1,9 +1,10 @@
 """Settings under the keys `objective` and `train`."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
+from foredraft.data.settings import ServerSettings
 from foredraft.inference.settings import LONGEST_DRAFT
 from foredraft.models.common.hardware import DTYPE_CHOICES
 from foredraft.models.common.plugins import TARGET
@@ -46,6 +47,13 @@ class ObjectiveSettings:
 
 
 @dataclass
+class TapServerSettings(ServerSettings):
+    """A vLLM that gives the target's states, and its answers too unless `data.server` names another."""
+
+    section: ClassVar[str] = "train.server"
+
+
+@dataclass
 class TrainSettings:
     steps: int | None = None  # null: as many as `epochs` take
     epochs: int = 3
@@ -71,6 +79,7 @@ class TrainSettings:
     memory_gb: float = 3.0  # host memory in which the target's states are kept for later epochs
     cache: str | None = None  # a folder in which they are kept for later epochs and runs
     wandb: str | None = None  # a project to log to
+    server: TapServerSettings = field(default_factory=TapServerSettings)
 
     def __post_init__(self) -> None:
         require_choice("train.optimizer", self.optimizer, "muon", "adamw")
@@ -88,6 +97,7 @@ class TrainSettings:
         for key in "learning_rate", "scratch_learning_rate", "target_learning_rate", "mtp_weight":
             value = getattr(self, key)
             require(value is None or 0 < value < math.inf, f"train.{key}", value, "above 0")
+        require(not (self.joint and self.server.url), "train.joint", "true", "false beside train.server.url")
         require(self.clip > 0, "train.clip", self.clip, "above 0")
 
     @property
@@ -101,7 +111,7 @@ class TrainSettings:
 
 
 # These change how a run goes, not what it gives, so a stopped run may go on under other values.
-INCIDENTAL = ("strategy", "save_every_minutes", "memory_gb", "cache", "wandb")
+INCIDENTAL = ("strategy", "save_every_minutes", "memory_gb", "cache", "wandb", "server")
 
 
 def adapting_rate(hidden_size: int) -> float:
