@@ -1,7 +1,9 @@
 """The one loop. Without a speculator it is ar; with one in line, sd; with one that works ahead, ssd."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
 from time import perf_counter
 from typing import Protocol
 
@@ -28,7 +30,6 @@ def cache_shape(requests: Sequence[Request], settings: DecodeSettings, drafts: b
     return min(settings.batch_size, len(requests)), longest + (settings.size + 1 if drafts else 0)
 
 
-@torch.inference_mode()
 def decode(
     requests: Sequence[Request],
     settings: DecodeSettings,
@@ -36,29 +37,51 @@ def decode(
     speculator: Speculator | None = None,
     fast_from: int | None = None,
     trace: list[Span] | None = None,
-) -> Iterator[Answer]:
-    """Yield an answer each time it has grown. Requests join in order, as others leave the batch."""
+) -> Generator[Answer, None, None]:
+    """For requests that are all known at the start: yield an answer each time it has grown."""
     if not requests:
         return
-    clock = perf_counter()
     waiting = deque(Answer(index, request) for index, request in enumerate(requests))
     rows, slots = cache_shape(requests, settings, speculator is not None)
-    verifier.begin(requests, rows, slots)
-    if speculator:
-        speculator.begin(settings, rows, slots, fast_from)
+    with torch.inference_mode():
+        verifier.begin(requests, rows, slots)
+        if speculator:
+            speculator.begin(settings, rows, slots, fast_from)
+    with closing(steps(waiting, rows, verifier, speculator, trace)) as loop:
+        for served in loop:
+            yield from served
+
+
+@torch.inference_mode()
+def steps(
+    waiting: deque[Answer],
+    rows: int,
+    verifier: Verifies,
+    speculator: Speculator | None,
+    trace: list[Span] | None = None,
+) -> Generator[list[Answer], None, None]:
+    """Each step reads prompts or runs a round, and yields the answers that grew. They join in order, as others leave.
+
+    Between two steps the caller may change `waiting`, and free a running answer's row by marking it as done.
+    """
+    clock = perf_counter()
     active: list[Answer] = []
     latest: dict[int, Verdict] = {}
+    round_due = False  # prompts that take several steps let a round run between them
     try:
         while waiting or active:
-            if room := min(rows - len(active), len(waiting), JOINING_AT_ONCE):
-                served = [waiting.popleft() for _ in range(room)]
-                verdicts = verifier.join(active, served)
+            room = min(rows - len(active), len(waiting), JOINING_AT_ONCE)
+            if room and not (round_due and active):
+                verdicts = verifier.join(active, list(islice(waiting, room)))
+                served = [waiting.popleft() for _ in verdicts]
                 for answer, verdict in zip(served, verdicts, strict=True):
                     _extend(answer, verdict.tokens[-1:])
                 active += served
+                round_due = len(served) < room
             else:
                 served = active
                 verdicts = _round(active, [latest[answer.index] for answer in active], verifier, speculator, trace)
+                round_due = False
 
             latest |= {verdict.request: verdict for verdict in verdicts}
             elapsed = perf_counter() - clock
@@ -68,10 +91,9 @@ def decode(
             for answer in served:
                 answer.seconds += elapsed / len(served)
                 answer.prefill_seconds = answer.prefill_seconds or answer.seconds
-                if answer.done:
-                    del latest[answer.index]
-            yield from served
+            yield served
             active = _close_gaps(active)
+            latest = {answer.index: latest[answer.index] for answer in active}
     finally:
         if speculator:
             speculator.end()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foredraft.inference.settings import Sampling
 from foredraft.models.common.hardware import to_device
 
 
@@ -35,6 +36,8 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     seed: int = 0  # below 2**31
     penalties: Penalties = NO_PENALTIES
+    sampling: Sampling | None = None  # None: as the settings under `decode` say
+    stop_strings: tuple[str, ...] = ()  # for the calls of an `Engine`: the loop knows no text
 
 
 def request_seed(*parts: object) -> int:
@@ -95,6 +98,7 @@ class Verdict(NamedTuple):
     node: int  # the last accepted node
     tokens: list[int]  # the accepted tokens, then the bonus token
     taps: Tensor  # [rows, width]: for each token the position before it, so a prompt's first token has none
+    sampling: Sampling | None = None  # the request's own
 
 
 def merge_verdicts(verdicts: list[Verdict]) -> Verdict:
@@ -134,6 +138,10 @@ class Answer:
     prefill_seconds: float = 0.0  # of `seconds`, up to its first token
     wait_seconds: float = 0.0  # of `seconds`, the verifier's wait for drafts, but for rounds in which a request joins
     redrafts: int = 0  # its rounds, the first aside, in which the batch waited for a redraft
+
+    @property
+    def text_tokens(self) -> list[int]:
+        return self.request.prompt + self.tokens
 
     @property
     def length(self) -> int:

@@ -1,6 +1,8 @@
 """Choosing tokens from logits, and the one acceptance rule."""
 
 import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from foredraft.inference import noise
 from foredraft.inference.messages import Draft
-from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.settings import Sampling
 from foredraft.models.common.hardware import to_device
 
 BLOCK = 32  # `top` is fastest over a multiple of this many scores
@@ -38,44 +40,79 @@ def argmax(scores: Tensor) -> Tensor:
     return top(scores, 1)[1][..., 0]
 
 
-def temperature(settings: DecodeSettings) -> float:
-    """Of sampling, within the range that float32 can work with."""
-    return float(min(max(settings.temperature, TINY), HUGE))
+def temperature(sampling: Sampling) -> float:
+    """Within the range that float32 can work with."""
+    return float(min(max(sampling.temperature, TINY), HUGE))
 
 
-def warp_sparse(logits: Tensor, settings: DecodeSettings) -> tuple[Tensor, Tensor | None]:
+def warp_sparse(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:
     """Logits after temperature, top-k and top-p; with their columns, unless they are still all there."""
     size = logits.shape[-1]
     columns = None
-    if settings.top_k is not None and settings.top_k < size:
-        logits, columns = top(logits, settings.top_k)
+    if sampling.top_k is not None and sampling.top_k < size:
+        logits, columns = top(logits, sampling.top_k)
     scores = logits.float()
-    if settings.temperature < COLD:
+    if sampling.temperature < COLD:
         scores = scores - scores.amax(-1, keepdim=True)
-    scores = scores / temperature(settings)
-    if settings.top_p == 1:
+    scores = scores / temperature(sampling)
+    if sampling.top_p == 1:
         return scores, columns
     lse = scores.logsumexp(-1, keepdim=True)
     if columns is None:
         best, columns = scores.topk(min(NUCLEUS, size) if scores.is_cpu else size)
-        if best.shape[-1] < size and (best - lse).exp().sum(-1).min() < settings.top_p:
+        if best.shape[-1] < size and (best - lse).exp().sum(-1).min() < sampling.top_p:
             best, columns = scores.topk(size)
         scores = best
     probs = (scores - lse).exp()
-    outside = probs.cumsum(-1) - probs >= max(settings.top_p, TINY)
+    outside = probs.cumsum(-1) - probs >= max(sampling.top_p, TINY)
     return scores.masked_fill(outside, -torch.inf), columns
 
 
-def warp(logits: Tensor, settings: DecodeSettings) -> Tensor:
+def warp(logits: Tensor, sampling: Sampling) -> Tensor:
     """Logits after temperature, top-k and top-p, in their own columns."""
-    scores, columns = warp_sparse(logits, settings)
+    scores, columns = warp_sparse(logits, sampling)
     if columns is None:
         return scores
     return scores.new_full(logits.shape, -torch.inf).scatter_(-1, columns, scores)
 
 
-def sample(logits: Tensor, keys: Tensor, settings: DecodeSettings) -> Tensor:
-    scores, columns = warp_sparse(logits, settings)
+def alike(samplings: Sequence[Sampling]) -> Iterator[tuple[Sampling, slice]]:
+    """Each stretch of a batch's requests that sample in the same way. Slices, which a CUDA graph can hold."""
+    start = 0
+    for sampling, stretch in groupby(samplings):
+        end = start + len(list(stretch))
+        yield sampling, slice(start, end)
+        start = end
+
+
+def warp_each(logits: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+    """`warp`, with one sampling for each request of `logits` [requests, rows, vocabulary]."""
+    return _joined([warp(logits[requests], sampling) for sampling, requests in alike(samplings)])
+
+
+def with_shared_noise(
+    logits: Tensor, seeds: Tensor, positions: Tensor, vocabulary: Tensor, samplings: Sequence[Sampling]
+) -> Tensor:
+    """A drafter's `logits` [requests, rows, draft vocabulary], with the noise that the target will add at `positions`.
+
+    Those of greedy requests stay as they are.
+    """
+    parts = []
+    for sampling, requests in alike(samplings):
+        part = logits[requests]
+        if sampling.temperature > 0:
+            gumbel_noise = noise.gumbel(noise.keys(seeds[requests], positions[requests]), vocabulary)
+            part = (warp(part, sampling) + gumbel_noise) * temperature(sampling)
+        parts.append(part)
+    return _joined(parts)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def sample(logits: Tensor, keys: Tensor, sampling: Sampling) -> Tensor:
+    scores, columns = warp_sparse(logits, sampling)
     if columns is None:
         return argmax(scores + noise.gumbel(keys, torch.arange(scores.shape[-1], device=scores.device)))
     return columns.gather(-1, argmax(scores + noise.gumbel(keys, columns))[..., None])[..., 0]
@@ -87,7 +124,7 @@ def choose(
     positions: Tensor,
     drafts: list[Draft],
     vocabulary: Tensor | None,
-    settings: DecodeSettings,
+    sampling: Sampling,
 ) -> Tensor:
     """The target's sampled token after each node, from logits [requests, nodes, vocabulary].
 
@@ -97,8 +134,8 @@ def choose(
     """
     keys = noise.keys(seeds, positions)
     if vocabulary is None or all(draft.probabilities is None for draft in drafts):
-        return sample(logits, keys, settings)
-    p = warp(logits, settings).softmax(-1)
+        return sample(logits, keys, sampling)
+    p = warp(logits, sampling).softmax(-1)
     q = torch.zeros_like(p)
     for row, draft in enumerate(drafts):
         if draft.probabilities is not None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from foredraft.models.common.hardware import DTYPE_CHOICES
 from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
@@ -16,6 +16,14 @@ LARGEST_BUDGET = 4096
 MOST_BRANCH_TOKENS = 2**16  # budget * nodes: as many outcomes are scored in a round of ssd, and tokens drafted
 WIDEST_WAVE = 256  # one request's rows in a pass over branches. Their attention mask grows with the square
 LARGEST_SWEEP = 4096
+
+
+class Sampling(NamedTuple):
+    """How a token is chosen from its logits. The default is greedy."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
 
 
 @dataclass
@@ -142,6 +150,11 @@ class DecodeSettings:
     def wave(self, usual: int) -> int:
         """Branches drafted as one batch: the device's `usual` number, or fewer of a wide tree."""
         return min(usual, WIDEST_WAVE // self.width)
+
+    @property
+    def sampling(self) -> Sampling:
+        """Of the requests that bring none of their own."""
+        return Sampling(self.temperature, self.top_k, self.top_p)
 
     @property
     def shares_noise(self) -> bool:

@@ -1,7 +1,8 @@
 """The target's side of a round: read prompts, and verify drafts in one pass."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor
@@ -20,12 +21,21 @@ from foredraft.inference.messages import (
 from foredraft.inference.penalties import penalize
 from foredraft.inference.runtime.kv_cache import require_memory
 from foredraft.inference.runtime.memory import logit_bytes
-from foredraft.inference.sampling import accept, argmax, choose
-from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.sampling import accept, alike, argmax, choose
+from foredraft.inference.settings import DecodeSettings, Sampling
 from foredraft.inference.target import Target
 from foredraft.models.common.hardware import to_device
 
 PADDED_PROMPT_TOKENS = 1024  # prompts that join together are read together, up to this many tokens
+
+
+@dataclass
+class _Reading:
+    """A prompt that is being read a chunk at a time. Its row is the one after those of the running requests."""
+
+    answer: Answer
+    position: int  # of its next token
+    taps: list[Tensor] = field(default_factory=list)
 
 
 class Verifier:
@@ -34,20 +44,23 @@ class Verifier:
         self.settings = DecodeSettings()
         self.taps: tuple[int, ...] = ()
         self.vocabulary: Tensor | None = None
-        self.penalized = False
+        self.chunk: int | None = None  # the most tokens that one `join` reads
+        self.reading: _Reading | None = None
         # What all prompts of a batch start with, a system prompt as a rule, is read only once.
         self.prefix_length = 0
         self.prefix_taps: Tensor | None = None
 
     def configure(self, settings: DecodeSettings, taps: tuple[int, ...] = (), vocabulary: Tensor | None = None) -> None:
         """`taps` and `vocabulary` are the drafter's, if there is one."""
-        self.settings, self.taps = settings, taps
+        self.settings, self.taps, self.chunk = settings, taps, None
         self.vocabulary = None if vocabulary is None else vocabulary.to(self.device)
 
     def begin(self, requests: Sequence[Request], rows: int, slots: int) -> None:
+        """`requests` are all that will join, or none if they are not known yet."""
         self.target.reserve(rows, slots)
-        self.require_pass(rows, 1 if self.settings.mode == "ar" else self.settings.size + 1)
-        self.penalized = any(request.penalties != NO_PENALTIES for request in requests)
+        sampled = not requests or any(self._sampling(request).temperature for request in requests)
+        self.require_pass(rows, 1 if self.settings.mode == "ar" else self.settings.size + 1, sampled)
+        self.reading = None
         prefix = _common_prefix(requests) if rows > 1 else []
         self.prefix_length, self.prefix_taps = len(prefix), None
         if prefix:
@@ -55,18 +68,43 @@ class Verifier:
             self.prefix_taps = taps[0]
             self.target.share_prefix(len(prefix), rows)
 
-    def require_pass(self, requests: int, rows: int) -> None:
+    def require_pass(self, requests: int, rows: int, sampled: bool = False) -> None:
         """Refuse a pass whose logits cannot fit."""
-        needed = logit_bytes(requests * rows, self.target.sizes.vocabulary, sampled=self.settings.temperature > 0)
+        needed = logit_bytes(requests * rows, self.target.sizes.vocabulary, sampled)
         require_memory(needed, self.device, f"verifying {rows} tokens for each of {requests} requests")
 
     def join(self, active: list[Answer], joining: list[Answer]) -> list[Verdict]:
-        """Prefill the joining requests. Each verdict has the prompt and the answer's first token."""
-        self.target.arrange([answer.index for answer in active + joining])
+        """Read the texts of the first of `joining`. Each verdict has a whole text and the answer's next token.
+
+        With a `chunk`, those that do not fit get no verdict yet, and must be the first of the next call.
+        """
+        if self.reading and self.reading.answer is not joining[0]:  # its caller has left
+            self.reading = None
+        if self.chunk:
+            if joining[0].length - self.prefix_length > self.chunk:
+                return self._read_chunk(active, joining[0], self.chunk)
+            totals = accumulate(answer.length - self.prefix_length for answer in joining)
+            joining = joining[: sum(total <= self.chunk for total in totals)]
+        self._arrange(active + joining)
         verdicts: list[Verdict] = []
         for group in self._groups(joining):
             verdicts += self._prefill(group, first_row=len(active) + len(verdicts))
         return verdicts
+
+    def _arrange(self, answers: list[Answer]) -> None:
+        self.target.arrange([answer.index for answer in answers])
+
+    def _read_chunk(self, active: list[Answer], answer: Answer, chunk: int) -> list[Verdict]:
+        self._arrange([*active, answer])
+        self.reading = reading = self.reading or _Reading(answer, self.prefix_length)
+        tokens = answer.text_tokens[reading.position : reading.position + chunk]
+        states, taps = self.target.prefill(self._pad([tokens]), self.taps, len(active), reading.position)
+        reading.position += len(tokens)
+        reading.taps.append(taps[0])
+        if reading.position < answer.length:
+            return []
+        self.reading = None
+        return self._first_verdicts([answer], states[:, -1], [torch.cat(reading.taps)])
 
     def _groups(self, joining: list[Answer]) -> Iterator[list[Answer]]:
         group: list[Answer] = []
@@ -78,22 +116,27 @@ class Verifier:
             group.append(answer)
         yield group
 
-    def _prefill(self, group: list[Answer], first_row: int) -> Iterator[Verdict]:
-        prompts = [answer.request.prompt[self.prefix_length :] for answer in group]
-        states, taps = self.target.prefill(self._pad(prompts), self.taps, first_row, self.prefix_length)
-        last_states = states[list(range(len(group))), [len(prompt) - 1 for prompt in prompts]]
+    def _prefill(self, group: list[Answer], first_row: int) -> list[Verdict]:
+        texts = [answer.text_tokens[self.prefix_length :] for answer in group]
+        states, taps = self.target.prefill(self._pad(texts), self.taps, first_row, self.prefix_length)
+        last_states = states[list(range(len(group))), [len(text) - 1 for text in texts]]
+        return self._first_verdicts(group, last_states, [taps[row, : len(text)] for row, text in enumerate(texts)])
+
+    def _first_verdicts(self, group: list[Answer], last_states: Tensor, taps: list[Tensor]) -> list[Verdict]:
+        """`taps` are those of each text after the common prefix."""
         drafts = [NO_DRAFT] * len(group)
         logits = self.target.logits(last_states[:, None])
         chosen = self._choose(logits, group, drafts, *self._place(group, drafts))
-        for row, (answer, (token,)) in enumerate(zip(group, chosen, strict=True)):
-            prompt_taps = taps[row, : len(prompts[row])]
-            if self.prefix_taps is not None:
-                prompt_taps = torch.cat([self.prefix_taps, prompt_taps])
-            yield Verdict(answer.index, answer.request.seed, 0, [*answer.request.prompt, token], prompt_taps)
+        if self.prefix_taps is not None:
+            taps = [torch.cat([self.prefix_taps, own]) for own in taps]
+        return [
+            _verdict(answer, 0, answer.text_tokens + token, text_taps)
+            for answer, token, text_taps in zip(group, chosen, taps, strict=True)
+        ]
 
     def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]:
         """Node 0 of each draft is the answer's last token, which the target has not read yet."""
-        self.target.arrange([answer.index for answer in active])
+        self._arrange([*active, self.reading.answer] if self.reading else active)
         lengths = [answer.length - 1 for answer in active]
         padded_drafts = padded(drafts)
         nodes = [[answer.tokens[-1], *draft.tokens] for answer, draft in zip(active, padded_drafts, strict=True)]
@@ -107,7 +150,7 @@ class Verifier:
             contiguous = path[-1] < len(path)
             path_taps = taps[row, : len(path)] if contiguous else taps[row, path]
             tokens = [chosen[node] for node in path]
-            verdicts.append(Verdict(answer.index, answer.request.seed, path[-1], tokens, path_taps))
+            verdicts.append(_verdict(answer, path[-1], tokens, path_taps))
         return verdicts
 
     def _place(self, answers: list[Answer], drafts: list[Draft]) -> tuple[Tensor, Tensor]:
@@ -122,12 +165,19 @@ class Verifier:
         self, logits: Tensor, answers: list[Answer], drafts: list[Draft], positions: Tensor, tree_mask: Tensor
     ) -> list[list[int]]:
         """The target's token after each node."""
-        if self.penalized:
+        if any(answer.request.penalties != NO_PENALTIES for answer in answers):
             logits = penalize(logits, answers, drafts, tree_mask)
-        if self.settings.temperature == 0:
-            return argmax(logits).tolist()
-        seeds = to_device([answer.request.seed for answer in answers], self.device)
-        return choose(logits, seeds, positions + 1, drafts, self.vocabulary, self.settings).tolist()
+        chosen = []
+        for sampling, rows in alike([self._sampling(answer.request) for answer in answers]):
+            if sampling.temperature == 0:
+                chosen.append(argmax(logits[rows]))
+            else:
+                seeds = to_device([answer.request.seed for answer in answers[rows]], self.device)
+                chosen.append(choose(logits[rows], seeds, positions[rows] + 1, drafts[rows], self.vocabulary, sampling))
+        return [tokens for part in chosen for tokens in part.tolist()]
+
+    def _sampling(self, request: Request) -> Sampling:
+        return request.sampling or self.settings.sampling
 
     def features(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The normed last state and the taps at every position of a known text."""
@@ -146,6 +196,10 @@ class Verifier:
         """On the right, where causal attention never looks."""
         longest = max(map(len, texts))
         return to_device([[*text, *[0] * (longest - len(text))] for text in texts], self.device)
+
+
+def _verdict(answer: Answer, node: int, tokens: list[int], taps: Tensor) -> Verdict:
+    return Verdict(answer.index, answer.request.seed, node, tokens, taps, answer.request.sampling)
 
 
 def _common_prefix(requests: Sequence[Request]) -> list[int]:

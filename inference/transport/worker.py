@@ -2,12 +2,13 @@
 
 import sys
 from contextlib import suppress
+from typing import Any
 
 import torch
 
 from foredraft.inference.messages import Verdict
 from foredraft.inference.runtime.loading import load_drafter
-from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.settings import DecodeSettings, Sampling
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.transport.child import channel_to_parent
 from foredraft.inference.transport.shared_memory import Channel
@@ -38,7 +39,7 @@ def serve(
 
 def _answer(channel: Channel, speculator: LocalSpeculator, kind: str, body: list) -> None:
     if kind == "propose":
-        drafts = speculator.propose([Verdict(*verdict) for verdict in body[0]])
+        drafts = speculator.propose([_verdict(*fields) for fields in body[0]])
         channel.send([drafts, speculator.spans])
         speculator.spans.clear()
         # The verifier expects no message now. The next `propose` guesses again, and its reply can carry the error.
@@ -54,6 +55,12 @@ def _answer(channel: Channel, speculator: LocalSpeculator, kind: str, body: list
         speculator.end()
     speculator.spans.clear()
     channel.send(None)
+
+
+def _verdict(*fields: Any) -> Verdict:
+    """JSON has made a list of the sampling."""
+    verdict = Verdict(*fields)
+    return verdict._replace(sampling=Sampling(*verdict.sampling)) if verdict.sampling else verdict
 
 
 def main() -> None:
