@@ -17,7 +17,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.targets.fused import FusedModel
 from foredraft.train import features
-from foredraft.train.features import Features, sweep
+from foredraft.train.features import Features, LocalReader, sweep
 from foredraft.train.settings import TrainSettings
 
 TEXTS = [request.prompt for request in tiny.requests(6)]
@@ -28,7 +28,7 @@ def make(verifier, taps=(2, 4, 5), identity="a", answers="a", memory_gb=0.0, rev
     verifier.configure(DecodeSettings(), taps)
     settings = TrainSettings(memory_gb=memory_gb, cache=cache and str(cache))
     corpus = SimpleNamespace(folder=Path(answers), shards=1)
-    return Features(verifier, {"weights": identity}, corpus, settings, revisits)
+    return Features(LocalReader(verifier), {"weights": identity}, corpus, settings, revisits)
 
 
 @pytest.fixture

@@ -4,12 +4,13 @@ import hashlib
 import json
 import logging
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -28,6 +29,45 @@ from foredraft.train.settings import TrainSettings
 log = logging.getLogger(__name__)
 
 BATCH_BYTES = 2**28  # of keys and values, so that a smaller target reads more texts in a batch
+
+
+class Reader(Protocol):
+    """What runs the target for training."""
+
+    taps: tuple[int, ...]
+    layers: int
+    hidden: int
+    dtype: torch.dtype
+    device: torch.device
+    ahead: int  # how many batches it works on while training is busy with an earlier one
+
+    def read(self, texts: Sequence[list[int]]) -> Iterator[States]:
+        """The taps and the normed last state of each text. The texts come longest first."""
+
+
+class LocalReader:
+    ahead = 0
+
+    def __init__(self, verifier: Verifier) -> None:
+        self.verifier, self.taps, target = verifier, tuple(sorted(verifier.taps)), verifier.target
+        self.layers, self.hidden = target.layers, target.sizes.hidden
+        self.dtype, self.device = target.dtype, target.device
+
+    def read(self, texts: Sequence[list[int]]) -> Iterator[States]:
+        """On a CPU each text runs alone: that is as fast, and its bits do not depend on what else is missing."""
+        tokens = 0 if self.device.type == "cpu" else BATCH_BYTES // self.verifier.target.kv_bytes_per_token
+        while texts:
+            count = max(1, tokens // len(texts[0]))
+            batch, texts = texts[:count], texts[count:]
+            for last_state, taps in self.verifier.read(batch):
+                by_tap = dict(zip(map(str, self.taps), taps.chunk(len(self.taps), -1), strict=True))
+                yield by_tap | {str(self.layers + 1): last_state}
+
+
+class _Asked(NamedTuple):
+    keys: list[str]
+    known: dict[str, States]
+    coming: Iterator[tuple[str, States]]
 
 
 @dataclass
@@ -58,19 +98,19 @@ def sweep() -> Iterator[None]:
 class Features:
     def __init__(
         self,
-        verifier: Verifier,
+        reader: Reader,
         identity: dict[str, Any] | None,
         corpus: Corpus,
         settings: TrainSettings,
         revisits: bool,
     ) -> None:
         """`identity` is the target's. `revisits` says whether this run comes back to a text of the `corpus`."""
-        self.verifier = verifier
-        self.taps = [str(tap) for tap in sorted(verifier.taps)]
-        self.last = str(verifier.target.layers + 1)
+        self.reader = reader
+        self.taps = [str(tap) for tap in sorted(reader.taps)]
+        self.last = str(reader.layers + 1)
         self.needed = {self.last, *self.taps}
         self.stored = StateReader(corpus, self.needed)
-        target = json.dumps([identity, str(verifier.target.dtype)], sort_keys=True)
+        target = json.dumps([identity, str(reader.dtype)], sort_keys=True)
         shared = _shared.get() if identity else None
         self.memory = shared or _Memory()
         self.memory.claim(owner=(target, corpus.folder.resolve()))
@@ -80,6 +120,19 @@ class Features:
 
     def __call__(self, texts: Sequence[list[int]]) -> list[tuple[Tensor, Tensor]]:
         """For each text, the normed last state and the taps at every position."""
+        return self._collect(self._ask(texts))
+
+    def stream(self, batches: Iterable[Sequence[list[int]]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """The same for one batch after another, with the reader kept ahead."""
+        asked = deque[_Asked]()
+        for texts in batches:
+            asked.append(self._ask(texts))
+            if len(asked) > self.reader.ahead:
+                yield self._collect(asked.popleft())
+        while asked:
+            yield self._collect(asked.popleft())
+
+    def _ask(self, texts: Sequence[list[int]]) -> _Asked:
         keys = [_key(text) for text in texts]
         known: dict[str, States] = {}
         missing: dict[str, list[int]] = {}
@@ -88,21 +141,25 @@ class Features:
                 known[key] = states
             else:
                 missing[key] = text
-        for key, states in self._run(missing):
-            known[key] = states
+        longest_first = sorted(missing, key=lambda key: -len(missing[key]))
+        coming = self.reader.read([missing[key] for key in longest_first])
+        return _Asked(keys, known, zip(longest_first, coming, strict=True))
+
+    def _collect(self, asked: _Asked) -> list[tuple[Tensor, Tensor]]:
+        for key, states in asked.coming:
+            asked.known[key] = states
             self._keep(key, states)
-        return [self._on_device(known[key]) for key in keys]
+        return [self._on_device(asked.known[key]) for key in asked.keys]
 
     def _on_device(self, states: States) -> tuple[Tensor, Tensor]:
-        target = self.verifier.target
-        moved = {tap: states[tap].to(target.device, target.dtype) for tap in self.needed}
+        moved = {tap: states[tap].to(self.reader.device, self.reader.dtype) for tap in self.needed}
         return moved[self.last], torch.cat([moved[tap] for tap in self.taps], -1)
 
     def make_room(self, texts: Iterable[list[int]]) -> None:
         """Say what the cache on disk takes for these texts, before any of it is written."""
         if self.folder is None:
             return
-        token_bytes = len(self.needed) * self.verifier.target.sizes.hidden * self.verifier.target.dtype.itemsize
+        token_bytes = len(self.needed) * self.reader.hidden * self.reader.dtype.itemsize
         total = needed = 0
         for text in (text for text in texts if text not in self.stored):
             size = -(-(len(text) * token_bytes + 512) // 4096) * 4096  # with its header, in whole blocks
@@ -132,19 +189,6 @@ class Features:
             with suppress(OSError, SafetensorError):  # what is absent or damaged is made again
                 return load_file(self._path(key))
         return None
-
-    def _run(self, texts: dict[str, list[int]]) -> Iterator[tuple[str, States]]:
-        """On a CPU each text runs alone: that is as fast, and its bits do not depend on what else is missing."""
-        verifier = self.verifier
-        tokens = 0 if verifier.device.type == "cpu" else BATCH_BYTES // verifier.target.kv_bytes_per_token
-        keys = sorted(texts, key=lambda key: -len(texts[key]))
-        while keys:
-            count = max(1, tokens // len(texts[keys[0]]))
-            batch, keys = keys[:count], keys[count:]
-            outputs = verifier.read([texts[key] for key in batch])
-            for key, (last_state, taps) in zip(batch, outputs, strict=True):
-                by_tap = dict(zip(self.taps, taps.chunk(len(self.taps), -1), strict=True))
-                yield key, by_tap | {self.last: last_state}
 
     def _keep(self, key: str, states: States) -> None:
         kept = self.memory.texts.get(key, {})

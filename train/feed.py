@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, count, islice
+from itertools import chain, count, islice, tee
 from random import Random
 from typing import Any
 
@@ -13,8 +13,7 @@ from torch import Tensor
 
 from foredraft.data.corpus import Corpus, Sample
 from foredraft.data.packing import Packed, fill, pack
-from foredraft.inference.verifier import Verifier
-from foredraft.train.features import Features
+from foredraft.train.features import Features, Reader
 from foredraft.train.phases import Phase
 from foredraft.train.settings import TrainSettings
 
@@ -70,24 +69,39 @@ class Feed(Order):
     def __init__(
         self,
         corpus: Corpus,
-        verifier: Verifier,
+        reader: Reader,
         settings: TrainSettings,
         seed: int,
         ranks: int,
         identity: dict[str, Any] | None = None,
         phases: Sequence[Phase] = (),
+        rank: int = 0,
     ) -> None:
         """Only with the target's `identity` can its states outlast the run, on disk or in a sweep."""
         super().__init__(corpus, settings, seed, ranks, phases)
-        self.verifier = verifier
+        self.rank, self.ranks = rank, ranks
+        self._coming: Iterator[tuple[list[int], list[tuple[Tensor, Tensor]]]] = iter(())
         batches = (self.steps - self.first_epoch_step) * self.batches_a_step
-        self.features = Features(verifier, identity, corpus, settings, revisits=batches > self.epoch_batches[0])
+        self.features = Features(reader, identity, corpus, settings, revisits=batches > self.epoch_batches[0])
         used = chain(self.validation, *islice(self._epoch(0), batches))
         self.features.make_room(_target_input(corpus[index]) for index in used)
 
+    def from_step(self, first: int) -> Iterator[list[list[int]]]:
+        """From now on the target is asked ahead for this rank's batches."""
+        steps = super().from_step(first)
+        ours, ahead = tee(batch for batches in steps for batch in batches[self.rank :: self.ranks])
+        features = self.features.stream(map(self._texts, ahead))
+        self._coming = ((batch, next(features)) for batch in ours)
+        return super().from_step(first)
+
+    def _texts(self, batch: list[int]) -> list[list[int]]:
+        return [_target_input(self.corpus[index]) for index in batch]
+
     def packed(self, batch: list[int]) -> Packed:
         samples = super().packed(batch)
-        features = self.features([_target_input(sample) for sample in samples])
+        expected, features = next(self._coming, (None, []))
+        if expected != batch:
+            features = self.features(self._texts(batch))
         random = Random(repr((self.seed, batch)))
         return with_gaps(pack(samples, features), samples, self.settings.position_gap, random)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,7 @@ from foredraft.data.dataset import Dataset
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
 from foredraft.models.common.files import flatten, has_files, read_json, set_aside, write_json
+from foredraft.models.common.hardware import DTYPES
 from foredraft.models.common.ranks import Ranks
 from foredraft.models.common.stamps import Stamp, check_stamp, mismatch, read_stamp, write_stamp
 from foredraft.models.drafter import TrainableDrafter, drafter_class, drafter_settings
@@ -22,6 +24,7 @@ from foredraft.models.formats.checkpoint import Checkpoint, save_drafter
 from foredraft.models.formats.runtimes import overrides
 from foredraft.models.formats.weights import Weights
 from foredraft.models.settings import DrafterSettings, TargetSettings
+from foredraft.train.features import LocalReader, Reader
 from foredraft.train.feed import Feed, Order
 from foredraft.train.joint import Joint, check_joint, validate_pair
 from foredraft.train.objective.interface import TrainingModel
@@ -30,6 +33,7 @@ from foredraft.train.optim.strategies import Replicated, check_strategy, open_st
 from foredraft.train.phases import EPOCHS, GROWING_KEYS, STEPS, Phase, describe_growth, plan_phases
 from foredraft.train.settings import INCIDENTAL, ObjectiveSettings, TrainSettings, adapting_rate
 from foredraft.train.state import STATE, Progress, load_weights, read_progress, state_from_drafter
+from foredraft.train.tap_server import TapServer
 from foredraft.train.tracking import plot_curves, wandb_run, without_secrets
 from foredraft.train.trainer import Trainer
 from foredraft.train.validation import Validation, validation_figures
@@ -63,9 +67,9 @@ class TrainStage:
         self.seed = self.dataset.seed if self.settings.seed is None else self.settings.seed
         self.kind = drafter_class(self.drafter.kind)
         self.taps = self.kind.choose_taps(self.drafter, self.source.layers)
-        self.progress = Progress()  # as last saved
-        self.phases: list[Phase] = []  # the last is the one asked for
-        self.finished()
+        self.progress, self.phases = self._read_out()  # as last saved; the last phase is the one asked for
+        if not self._trained() and self.settings.server.url:
+            self._open_server(torch.device("cpu")).close()  # now, not after the answers have been written
 
     def _adopt(self, init: Checkpoint) -> None:
         defaults = asdict(type(self.drafter)()) | {"kind": DrafterSettings.kind}
@@ -112,16 +116,25 @@ class TrainStage:
         return DecodeSettings(k=self.k, temperature=self.dataset.replay_temperature)
 
     def finished(self) -> bool:
-        """Reads `out` anew, and refuses work there that this run can neither reuse nor go on from."""
+        """Reads `out` anew, where another run may have worked since."""
+        self.progress, self.phases = self._read_out()
+        return self._trained()
+
+    def _read_out(self) -> tuple[Progress, list[Phase]]:
+        """Refuses work there that this run can neither reuse nor go on from."""
         sections = {"drafter": type(self.drafter), "objective": ObjectiveSettings, "train": TrainSettings}
         defaults = {name: asdict(section()) for name, section in sections.items()}
         check_stamp(self.folder, self.stamp(), defaults, ignored=GROWING_KEYS)
-        self.progress = read_progress(self.folder)
+        progress = read_progress(self.folder)
         stamped, asked = read_stamp(self.folder), flatten(self.stamp(), levels=1)
-        self.phases = plan_phases(self.folder, stamped, asked, self.dataset, self.progress.phases, self.progress.step)
+        phases = plan_phases(self.folder, stamped, asked, self.dataset, progress.phases, progress.step)
         for folder in self.outputs:
             if has_files(folder) and not has_files(self.folder):
                 raise ForedraftError(f"{folder} holds files that this run did not write: change out")
+        return progress, phases
+
+    def _trained(self) -> bool:
+        """Whether nothing is left to train. A finished phase's drafter must be intact, also for the run to grow."""
         summary = self.folder / "summary.json"
         if not summary.exists() or read_json(summary)["step"] != self.progress.step:  # that of an earlier phase
             return False
@@ -171,8 +184,19 @@ class TrainStage:
         ):
             if self.settings.joint:
                 self.progress = self._train_jointly(corpus, strategy)
+            elif self.settings.server.url:
+                with closing(self._open_server(ranks.device)) as server:
+                    server.require_context(int((corpus.prompt_lengths + corpus.answer_lengths).max()))
+                    # Its kernels and dtype are its own, so its states are cached apart from those computed here.
+                    identity = self.source.identity() | {"states": "from a server"}
+                    self.progress = self._train(corpus, server, identity, strategy)
             else:
-                self.progress = self._train(corpus, load(), strategy)
+                verifier = load()
+                verifier.configure(self.decoding, self.taps)
+                self.progress = self._train(corpus, LocalReader(verifier), self.source.identity(), strategy)
+
+    def _open_server(self, device: torch.device) -> TapServer:
+        return TapServer(self.source, self.settings.server, self.taps, DTYPES[self.settings.dtype], device)
 
     def finish(self) -> None:
         plot_curves(self.folder / "log.jsonl")
@@ -193,9 +217,8 @@ class TrainStage:
             advice = f"that gives {steps} steps, and to grow the run needs more than {planned}"
             raise mismatch(self.folder, key, earlier[key], phase.settings[key], advice)
 
-    def _train(self, corpus: Corpus, verifier: Verifier, strategy: Replicated) -> Progress:
-        verifier.configure(self.decoding, self.taps)
-        feed = Feed(corpus, verifier, self.settings, self.seed, self.ranks, self.source.identity(), self.phases)
+    def _train(self, corpus: Corpus, reader: Reader, identity: Stamp, strategy: Replicated) -> Progress:
+        feed = Feed(corpus, reader, self.settings, self.seed, self.ranks, identity, self.phases, strategy.ranks.index)
         validation = Validation(feed, self.decoding, self.dataset.seed) if strategy.ranks.first else None
         strategy.ranks.wait()
         trainer = Trainer(self._model(feed), feed, validation, strategy, self.out, self.recipe)

@@ -22,9 +22,9 @@ class Validation:
         """`settings` and `data_seed` must be those that the answers were sampled with."""
         self.settings = settings
         self.recordings: list[Recording] = []
-        for index in feed.validation:
-            prompt, answer = feed.corpus[index]
-            ((_, taps),) = feed.features([prompt + answer[:-1]])
+        samples = [feed.corpus[index] for index in feed.validation]
+        features = feed.features.stream([prompt + answer[:-1]] for prompt, answer in samples)
+        for (prompt, answer), ((_, taps),) in zip(samples, features, strict=True):
             self.recordings.append(Recording(prompt, answer, taps.cpu(), answer_seed(data_seed, prompt)))
 
     def run(self, drafter: TrainableDrafter, dtype: torch.dtype) -> tuple[dict[str, Any], Profile]:

@@ -4,11 +4,14 @@ import json
 import os
 import re
 import ssl
+from pathlib import PurePath
 from typing import Any
 from urllib.parse import urlsplit
 
+from foredraft.data.answers.state_files import StateFiles
 from foredraft.data.settings import KEY_VARIABLE, ServerSettings
 from foredraft.models.errors import ForedraftError, first_line
+from foredraft.models.source import Source
 
 FIRST_CONTACT_RETRIES = 7  # half a minute: a server that has never answered is more likely at another address
 CONTEXT_OVERFLOW = re.compile(
@@ -23,10 +26,12 @@ class RequestTooLong(ForedraftError):
 class Connection:
     """JSON in and out. The client's response types have no place for token ids, so replies stay dicts."""
 
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, advice: str = "") -> None:
+        """`advice` ends each error."""
         import openai
 
-        self.settings = settings
+        self.settings, self._advice = settings, advice
+        self.files = StateFiles(settings.timeout)
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ForedraftError(f"${KEY_VARIABLE} must be one line of ASCII")
@@ -50,6 +55,26 @@ class Connection:
         self._headers["content-type"] = "application/json"
         self._headers["authorization"] = f"Bearer {self._key}" if self._key else openai.omit
 
+    def choose_model(self, source: Source) -> tuple[str, int]:
+        """The server's name for the target, and how many tokens of prompt and answer it takes."""
+        listing = self.call("models")
+        try:
+            cards = {card["id"]: card for card in listing["data"]}
+        except (LookupError, TypeError):
+            raise self.error("does not list its models as OpenAI's API does") from None
+        wanted = self.settings.model
+        for model, card in cards.items():
+            names = {_base_name(model), _base_name(card.get("root") or "")}
+            if model == wanted or (not wanted and _base_name(source.name) in names):
+                length = card.get("max_model_len")
+                return model, length if isinstance(length, int) else source.context
+        fix = f"if one of them is the target, name it with {self.settings.section}.model"
+        raise self.error(f"serves {', '.join(cards) or 'nothing'}, not {wanted or source.name}: {fix}")
+
+    def complete(self, body: dict[str, Any]) -> Any:
+        """If the reply names one of `files`, the caller takes or discards it."""
+        return self.call("completions", body | {"request_id": self.files.new_request_id()})
+
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """POST `body`, or GET if there is none."""
         import openai
@@ -72,16 +97,22 @@ class Connection:
 
     def close(self) -> None:
         self._client.close()
+        self.files.close()
 
     def error(self, problem: str, kind: type[ForedraftError] = ForedraftError) -> ForedraftError:
         """One line that names the server. A server may echo the key, so that is masked."""
         if self._key:
             problem = problem.replace(self._key, "***")
         one_line = " ".join(problem.split())
-        return kind(f"data.server.url={self.settings.url} {one_line:.400}")
+        message = f"{self.settings.section}.url={self.settings.url} {one_line:.400}"
+        return kind(f"{message.rstrip('.')}. {self._advice}" if self._advice else message)
 
     def _status_error(self, path: str, status: int, text: str) -> ForedraftError:
         if status in (401, 403):
             return self.error(f"refuses the request (HTTP {status}): put its key in ${KEY_VARIABLE}")
         too_long = status == 413 or (status in (400, 422) and CONTEXT_OVERFLOW.search(text))
         return self.error(f"gave HTTP {status} for /{path}: {text}", RequestTooLong if too_long else ForedraftError)
+
+
+def _base_name(model: str) -> str:
+    return PurePath(model).name.lower()
