@@ -21,6 +21,8 @@ class ObjectiveSettings:
     stride: int = 4  # not sync: past depth 1, one chain in this many goes on
     steps: int = 7  # sync only
     decay: float = 0.8
+    anchors: int = 512  # block drafters only: the most that a sample gets in one step
+    l1: float | None = None  # the share of the L1 distance in the loss; null: 0.9 for DSpark, and else none
     vocabulary: int | None = 4096  # the loss runs over this many frequent tokens and the batch's own; null: all
     # A user's own, as {"_target_": "package.function", **arguments}. On the command line, `objective=` and `loss=`.
     function: dict[str, Any] | None = None
@@ -35,7 +37,10 @@ class ObjectiveSettings:
             require(self.name not in OBJECTIVES, "objective.name", self.name, f"unset beside objective.{TARGET}")
         if self.loss == DEFAULT_LOSS:
             self.loss = None  # one spelling, or equal runs would get different stamps
-        require_at_least(1, "objective", steps=self.steps, stride=self.stride)
+        require_at_least(1, "objective", steps=self.steps, stride=self.stride, anchors=self.anchors)
+        if self.l1 is not None:
+            require(0 <= self.l1 <= 1, "objective.l1", self.l1, "from 0 to 1")
+            require(self.loss is None, "objective.l1", self.l1, "null beside a loss of your own")
         require_at_least(2, "objective", vocabulary=self.vocabulary)
         require(self.k is None or 1 <= self.k <= LONGEST_DRAFT, "objective.k", self.k, f"from 1 to {LONGEST_DRAFT}")
         require(0 < self.decay <= 1, "objective.decay", self.decay, "above 0 and at most 1")
