@@ -24,7 +24,7 @@ NOT_IN_SGLANG = {"MixtralForCausalLM", "MinistralForCausalLM"}  # it cannot lend
 
 def check_exportable(settings: DrafterSettings, target: Source, format: str) -> Layout:
     """Refuse what the runtime cannot run as we do. It needs no weights, so `run` can ask before it trains."""
-    if unmet := _unmet(settings, target, format):
+    if unmet := unmet_needs(settings, target, format):
         raise _refusal(settings, format, unmet)
     return LAYOUTS[settings.kind]
 
@@ -37,7 +37,7 @@ def design(settings: DrafterSettings, target: Source, format: str | None) -> Dra
     if format is None:  # nothing is refused, but MTP reads the state that the default runtime will give it
         unset = settings.kind == "mtp" and settings.taps is None
         return replace(settings, taps=conventions_in(DEFAULT_FORMAT, target)["taps"]) if unset else settings
-    unmet = _unmet(settings, target, format)
+    unmet = unmet_needs(settings, target, format)
     if explicit := {key: value for key, value in unmet.items() if getattr(settings, key) != getattr(defaults, key)}:
         raise _refusal(settings, format, explicit)
     if unmet:
@@ -48,7 +48,7 @@ def design(settings: DrafterSettings, target: Source, format: str | None) -> Dra
 def adapt(settings: DrafterSettings, target: Source, format: str) -> DrafterSettings:
     """The settings of a drafter under `init`. MTP's weights do not say how they are run, so `format` decides."""
     if settings.kind == "mtp":
-        unmet = _unmet(settings, target, format)
+        unmet = unmet_needs(settings, target, format)
         if conventions := {key: unmet[key] for key in CONVENTIONS if key in unmet}:
             log.info("For format=%s: %s", format, overrides(conventions))
             settings = replace(settings, **conventions)
@@ -56,7 +56,7 @@ def adapt(settings: DrafterSettings, target: Source, format: str) -> DrafterSett
     return settings
 
 
-def _unmet(settings: DrafterSettings, target: Source, format: str) -> dict[str, Any]:
+def unmet_needs(settings: DrafterSettings, target: Source, format: str) -> dict[str, Any]:
     """The keys under `drafter` that the runtime needs changed, with the values that it needs."""
     require_choice("format", format, *FORMATS)
     settings = drafter_settings(**asdict(settings))
