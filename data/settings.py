@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from foredraft.models.common.hardware import DTYPE_CHOICES
+from foredraft.models.common.unset import follows_target
 from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
 
 KEY_VARIABLE = "FOREDRAFT_SERVER_KEY"
 ANSWERS = ("target", "file")
-NEW_TOKENS = 128  # the default limit of the target's answers
+NEW_TOKENS = 128  # the limit of a small target's answers
 
 
 @dataclass
@@ -48,13 +49,15 @@ class DataSettings:
     path: str | None = None  # file, folder, hub id or finished data folder; null: the target writes the prompts
     column: str | None = None
     split: str = "train"
-    limit: int | None = None  # null: all of `path`, or as many prompts of the target's own as the quick start takes
+    limit: int | None = None  # null: all of `path`, or as many of the target's own prompts as suit its size
     folder: str | None = None  # where the answers go, so that runs can share them; null is OUT/data
-    max_new_tokens: int | None = None  # null: 128 for the target's answers, and the file's own stay whole
+    max_new_tokens: int | None = None  # null: the target's answers get what suits it, and the file's own stay whole
     temperature: float = 0.0
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
     batch_size: int = 256
     dtype: str = "auto"  # what is fast on the device, or what a stored run began with
-    states_gb: float = 4.0  # disk for the target's states as it answers, which saves training its pass over those texts
+    states_gb: float = 4.0  # disk for the target's states as it answers, which saves training a pass
     answers: str = "target"  # or "file", to keep the file's own
     turns: str | None = None  # "all" or "last" assistant turns; null: the file's all, the target's last and calls
     mix: list[Part] = field(default_factory=list)  # in place of `path`
@@ -63,8 +66,9 @@ class DataSettings:
     def __post_init__(self) -> None:
         require_at_least(2, "data", limit=self.limit, max_new_tokens=self.max_new_tokens)
         require_at_least(1, "data", batch_size=self.batch_size)
-        require_at_least(0, "data", states_gb=self.states_gb)
+        require_at_least(0, "data", states_gb=self.states_gb, top_k=self.top_k)
         require(0 <= self.temperature < math.inf, "data.temperature", self.temperature, "0 or more")
+        require(0 < self.top_p <= 1, "data.top_p", self.top_p, "above 0 and at most 1")
         require_choice("data.dtype", self.dtype, *DTYPE_CHOICES)
         require_choice("data.answers", self.answers, *ANSWERS)
         if self.turns is not None:
@@ -92,6 +96,11 @@ class DataSettings:
     def new_tokens(self) -> int:
         """The limit of an answer that the target writes."""
         return self.max_new_tokens or NEW_TOKENS
+
+    @property
+    def file_tokens(self) -> int | None:
+        """The limit of a file's answer. No default cuts those."""
+        return None if follows_target(self.max_new_tokens) else self.max_new_tokens
 
     @property
     def self_written(self) -> bool:

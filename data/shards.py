@@ -4,14 +4,14 @@ import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from foredraft.data.answers.local import Answerer, LocalTarget
 from foredraft.data.answers.server import Server
 from foredraft.data.corpus import Sample, prompt_hash, shard_path, write_shard
-from foredraft.data.dataset import Dataset
+from foredraft.data.dataset import SERVER_MARK, Dataset, sampling_of
 from foredraft.data.progress import DataProgress
 from foredraft.data.prompts.mixing import Text, Turn, encode_turns
 from foredraft.data.prompts.self_written import Kind, kind_of, write_prompts
@@ -19,7 +19,6 @@ from foredraft.data.states import StateWriter, delete_shard_states
 from foredraft.data.survey import Counts, Survey
 from foredraft.inference.engine import make_request
 from foredraft.inference.messages import request_seed
-from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.verifier import Verifier
 from foredraft.models.errors import ForedraftError
 
@@ -68,6 +67,7 @@ class ShardWriter:
     def __init__(self, dataset: Dataset, survey: Survey, taps: tuple[int, ...]) -> None:
         self.source, self.folder, self.seed = dataset.source, dataset.folder, dataset.seed
         self.survey, self.settings = survey, survey.mix.settings
+        self.sampling = replace(sampling_of(dataset.settings), mode="ar")
         self.taps = taps if self.settings.local and self.settings.states_gb else ()
         counts = [survey.counts_of(0), *(survey.counts_of(extent.prompts) for extent in dataset.extents)]
         bounds = [0, *(extent.shards for extent in dataset.extents)]
@@ -142,12 +142,11 @@ class ShardWriter:
             make_request(self.source, prompt, self.settings.new_tokens, answer_seed(self.seed, prompt), "a prompt")
             for prompt, _, _ in asked
         ]
-        sampling = DecodeSettings(mode="ar", temperature=self.settings.temperature)
         states = self._state_writer(increment)
         if isinstance(target, LocalTarget):
-            answers = target.complete(requests, sampling, states)
+            answers = target.complete(requests, self.sampling, states)
         else:
-            answers = target.complete(requests, sampling)
+            answers = target.complete(requests, self.sampling)
         from_target = ((asked[index], tokens) for index, tokens in answers)
         return _Pending(shard, count, chain(from_file, from_target), dropped, states)
 
@@ -161,7 +160,7 @@ class ShardWriter:
         progress.answered += pending.dropped.total()
         for count, (turn, uncut) in enumerate(pending.answered, start=1):
             room = self.source.context - len(turn.prompt)
-            answer = uncut[: min(self.settings.max_new_tokens or room, room)]
+            answer = uncut[: min(self.settings.file_tokens or room, room)]
             progress.count_answer(count / pending.prompts)
             if reason := self._drop_reason(turn, answer):
                 pending.dropped[reason] += 1
@@ -174,6 +173,9 @@ class ShardWriter:
         if pending.states:
             pending.states.write(pending.shard)
         counts = {"dropped": pending.dropped, "cut": cut}
+        if self.settings.server.url is not None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / SERVER_MARK).touch()
         write_shard(shard_path(self.folder, pending.shard), samples, counts, conversations)
         progress.finish_shard()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from foredraft.data.corpus import FORMAT_VERSION, Corpus, shard_path
-from foredraft.data.dataset import ANSWER_KEYS, Dataset, target_stamp
+from foredraft.data.dataset import Dataset, answer_stamp, target_stamp
 from foredraft.data.extents import (
     DIGEST,
     PROMPTS,
@@ -55,14 +55,9 @@ class DataStage:
         self.shards = self.dataset.shards
 
     def _stamp(self) -> Stamp:
-        """A server counts as the target."""
         settings = self.settings
         seeded = settings.self_written or settings.temperature > 0
-        return target_stamp(self.source) | {
-            "data.answers": sorted(settings.answerers),
-            "data": {key: getattr(settings, key) for key in ANSWER_KEYS},
-            "seed": self.seed if seeded else None,
-        }
+        return target_stamp(self.source) | answer_stamp(settings) | {"seed": self.seed if seeded else None}
 
     def _survey(self) -> Survey:
         survey = Survey(Mix(self.source, self.settings))

@@ -36,8 +36,8 @@ class LocalTarget:
         self, requests: list[Request], sampling: DecodeSettings, writer: StateWriter | None = None
     ) -> Iterator[tuple[int, list[int]]]:
         """`writer` gets the target's states for those texts that it has room for."""
-        for batch in self._batches(requests):
-            settings = replace(sampling, batch_size=len(batch))
+        for batch, rows in self._batches(requests):
+            settings = replace(sampling, batch_size=rows)
             members = [requests[index] for index in batch]
             lengths = [len(request.prompt) + request.max_new_tokens for request in members]
             kept = [row for row, length in enumerate(lengths) if writer and writer.admits(length)]
@@ -49,14 +49,22 @@ class LocalTarget:
                         writer.add(answer.request.prompt + answer.tokens[:-1], torch.cat(states))
                     yield batch[answer.index], answer.tokens
 
-    def _batches(self, requests: list[Request]) -> Iterator[list[int]]:
-        """Requests of like length start together and none joins later, because attention pays for the longest."""
+    def _batches(self, requests: list[Request]) -> Iterator[tuple[list[int], int]]:
+        """Requests of like length, and how many of them run at once.
+
+        Short answers start together and none joins later, because attention pays for the longest. Long ones end far
+        apart, so the next request takes the row of each that ends.
+        """
         waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
         while waiting:
             longest = requests[waiting[0]]
-            rows = max(1, self.batch_size * SLOTS_PER_ROW // (len(longest.prompt) + longest.max_new_tokens))
-            yield waiting[:rows]
-            del waiting[:rows]
+            slots = len(longest.prompt) + longest.max_new_tokens
+            count = rows = min(len(waiting), max(1, self.batch_size * SLOTS_PER_ROW // slots))
+            if longest.max_new_tokens > SLOTS_PER_ROW:
+                alike = sum(2 * (len(requests[index].prompt) + longest.max_new_tokens) >= slots for index in waiting)
+                count = max(rows, alike)
+            yield waiting[:count], rows
+            del waiting[:count]
 
     def close(self) -> None:
         self.verifier.target.release()

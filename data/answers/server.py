@@ -171,7 +171,7 @@ def _request_fields(request: Request, sampling: DecodeSettings, max_tokens: int)
         "skip_special_tokens": False,
         "temperature": sampling.temperature,
         "top_k": sampling.top_k or -1,
-        "top_p": 1.0,
+        "top_p": sampling.top_p,
         "min_p": 0.0,
         **request.penalties._asdict(),
     }

@@ -9,7 +9,7 @@ from foredraft.data.answers.local import Answerer
 from foredraft.data.prompts.built_in import GENERAL_PROMPTS
 from foredraft.inference.messages import Request, request_seed
 from foredraft.inference.settings import DecodeSettings
-from foredraft.models.chat.prompts import encode_opening, encode_prompt
+from foredraft.models.chat.prompts import encode_opening, encode_prompt, user_turn_ends
 from foredraft.models.source import Source
 
 WHOLE_SENTENCES = re.compile(r".*(?:[.!?](?=\s|$)|\n)", re.DOTALL)
@@ -93,7 +93,7 @@ def write_prompts(
     source: Source, target: Answerer, kinds: dict[int, Kind], seed: int, dropped: Counter[str]
 ) -> list[list[int]]:
     """One prompt for each number in `kinds`. A base model has no user's turn, and starts texts."""
-    tokenizer, user_header = source.tokenizer, encode_opening(source)
+    tokenizer, user_header, ends = source.tokenizer, encode_opening(source), user_turn_ends(source)
     requests, choices = [], []
     for number, kind in kinds.items():
         prompt_seed = request_seed(seed, "prompt", number)
@@ -101,14 +101,15 @@ def write_prompts(
         opening = random.choice(kind.openings)
         opening_tokens = tokenizer.encode(opening, add_special_tokens=False)
         start = tokenizer.encode(opening) if kind.tasks else user_header + opening_tokens
-        requests.append(Request(start, min(kind.tokens, source.context // 4), source.stop_tokens, prompt_seed))
+        requests.append(Request(start, min(kind.tokens, source.context // 4), ends, prompt_seed))
         choices.append((opening_tokens, random.choice(kind.tasks or ("{}",))))
     written = sorted(target.complete(requests, DecodeSettings(mode="ar", temperature=1.0, top_k=64)))
     evaluation_prompts = {text for texts in GENERAL_PROMPTS.values() for text in texts}
     prompts = []
     for (_, new_tokens), (opening_tokens, task) in zip(written, choices, strict=True):
-        text = tokenizer.decode(opening_tokens + new_tokens, skip_special_tokens=True).strip()
-        cut_off = source.stop_tokens.isdisjoint(new_tokens)
+        words = [token for token in new_tokens if token not in ends]
+        text = tokenizer.decode(opening_tokens + words, skip_special_tokens=True).strip()
+        cut_off = words == new_tokens
         if opening_tokens and cut_off and (sentences := WHOLE_SENTENCES.match(text)):
             text = sentences[0].rstrip()
         tokens = encode_prompt(source, task.format(text))

@@ -44,6 +44,17 @@ def encode_opening(source: Source) -> list[int]:
     return [min(source.stop_tokens, default=0) if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
 
 
+def user_turn_ends(source: Source) -> frozenset[int]:
+    """The tokens that end a user's turn. gpt-oss's and GLM's are not among those that end an answer."""
+    if source.tokenizer.chat_template is None:
+        return source.stop_tokens
+    after = template_of(source).render([PROBE_QUESTION]).partition(QUESTION)[2]
+    added = set(source.tokenizer.get_added_vocab().values())
+    markers = [token for token in source.tokenizer.encode(after, add_special_tokens=False) if token in added]
+    visible = [token for token in markers if source.tokenizer.decode([token]).strip()]
+    return source.stop_tokens.union(visible[:1])
+
+
 def render_prompt(
     source: Source, messages: Messages, tools: Messages | None, options: dict[str, Any] | None = None
 ) -> str:

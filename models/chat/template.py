@@ -114,12 +114,22 @@ class ChatTemplate:
     @cached_property
     def thinking_off(self) -> bool:
         """By an argument, or by the template's default. The prompt need not show it by closing the reasoning."""
-        prompt = self.probe(finished=False)
+        return self.probe(finished=False) in self._prompts_switched_off
+
+    @cached_property
+    def thinks(self) -> bool:
+        """Whether an answer may begin with reasoning."""
+        return (self.reasons or bool(self._prompts_switched_off)) and not self.thinking_off
+
+    @cached_property
+    def _prompts_switched_off(self) -> list[str]:
+        """One for each switch that has an effect."""
+        prompts = []
         for name, values in THINKING_SWITCHES.items():
             off, other = (self.probe(finished=False, form=None, **{name: value}) for value in values)
-            if prompt == off and off != other:
-                return True
-        return False
+            if off != other:
+                prompts.append(off)
+        return prompts
 
     @cached_property
     def _strips_inline(self) -> bool:
@@ -164,6 +174,12 @@ def template_of(source: Source, options: dict[str, Any] | None = None) -> ChatTe
     """`options` are one request's arguments for the template. They override `target.template`."""
     merged = source.template | (options or {})
     return _cached(source, json.dumps(merged), str(source.tokenizer.chat_template))
+
+
+def thinks(source: Source) -> bool:
+    """Under `target.template`. A dry run's folder may have no tokenizer, and then no template either."""
+    has_tokenizer = any(source.weights.find(name) for name in ("tokenizer_config.json", "chat_template.jinja"))
+    return has_tokenizer and source.tokenizer.chat_template is not None and template_of(source).thinks
 
 
 @lru_cache(maxsize=8)

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-OLD_ANSWER_LIMIT = 128  # the default of data.max_new_tokens until 0.3.0, for the file's answers too
-
 
 def upgrade(stamped: dict[str, Any]) -> dict[str, Any]:
     """With today's keys."""
@@ -17,12 +15,14 @@ def upgrade(stamped: dict[str, Any]) -> dict[str, Any]:
             upgraded |= {"data.path (texts)": value, "data.answers": ["target"]}
         else:
             upgraded[key] = value
+    if upgraded.get("data.temperature"):  # until 0.4.0, answers were sampled from all tokens
+        upgraded = {"data.top_k": 0, "data.top_p": 1.0} | upgraded
     return upgraded
 
 
 def data_as_begun(data: Any, stamped: dict[str, Any]) -> Any:
-    if data.max_new_tokens is None and stamped.get("data.max_new_tokens") == OLD_ANSWER_LIMIT:
-        return replace(data, max_new_tokens=OLD_ANSWER_LIMIT)
+    if data.max_new_tokens is None and stamped.get("data.max_new_tokens") == 128:
+        return replace(data, max_new_tokens=128)
     return data
 
 
