@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from multiprocessing.pool import ThreadPool
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from foredraft.data.answers.connection import Connection, RequestTooLong
@@ -46,7 +45,7 @@ class Server:
         self.source, self.settings = source, settings
         self._connection = Connection(settings)
         self._error = self._connection.error
-        self.model, self.context = self._choose_model()
+        self.model, self.context = self._connection.choose_model(source)
         gives_token_ids = self._check_vocabulary().token_ids is not None
         self._id_options = {} if gives_token_ids else self._options_for_logprob_ids()
         self._threads = ThreadPool(settings.concurrency)  # daemons, so that an interrupt waits for no answer
@@ -59,22 +58,6 @@ class Server:
     def close(self) -> None:
         self._threads.terminate()
         self._connection.close()
-
-    def _choose_model(self) -> tuple[str, int]:
-        """Its name, and how many tokens of prompt and answer it takes."""
-        listing = self._connection.call("models")
-        try:
-            cards = {card["id"]: card for card in listing["data"]}
-        except (LookupError, TypeError):
-            raise self._error("does not list its models as OpenAI's API does") from None
-        wanted = self.settings.model
-        for model, card in cards.items():
-            names = {_base_name(model), _base_name(card.get("root") or "")}
-            if model == wanted or (not wanted and _base_name(self.source.name) in names):
-                length = card.get("max_model_len")
-                return model, length if isinstance(length, int) else self.source.context
-        fix = "if one of them is the target, name it with data.server.model"
-        raise self._error(f"serves {', '.join(cards) or 'nothing'}, not {wanted or self.source.name}: {fix}")
 
     def _check_vocabulary(self) -> Completion:
         """Under another vocabulary our ids would be nonsense, and the server would still answer."""
@@ -144,7 +127,8 @@ class Server:
         return stops[:1]
 
     def _post(self, **fields: Any) -> Completion:
-        body = self._connection.call("completions", {"model": self.model, "return_token_ids": True, **fields})
+        body = self._connection.complete({"model": self.model, "return_token_ids": True, **fields})
+        self._connection.files.discard(body)
         try:
             choice = body["choices"][0]
             reason = choice["finish_reason"]
@@ -155,10 +139,6 @@ class Server:
         if reason not in ("stop", "length") or not well_formed:
             raise self._error(f"gave no whole answer: {choice}", Aborted if reason == "abort" else ForedraftError)
         return completion
-
-
-def _base_name(model: str) -> str:
-    return PurePath(model).name.lower()
 
 
 def _request_fields(request: Request, sampling: DecodeSettings, max_tokens: int) -> dict[str, Any]:
