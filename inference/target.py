@@ -12,6 +12,8 @@ from foredraft.models.layers import Sizes
 class Target(Protocol):
     """A model with its KV cache, which has one row for each request. `taps` are the numbers of the states to return."""
 
+    path: str  # how it is run, for the report
+    trees: bool  # whether it can score trees, or only chains
     model: nn.Module
     sizes: Sizes
     layers: int
@@ -20,20 +22,31 @@ class Target(Protocol):
     devices: tuple[torch.device, ...]  # all that hold its layers
     kv_bytes_per_token: int
 
+    def close(self) -> None:
+        """Stop its processes, if it has any."""
+
     def reserve(self, rows: int, slots: int) -> None:
         """Forget all requests, and make room for `rows` new ones of up to `slots` tokens."""
 
     def release(self) -> None:
         """Free the cache."""
 
-    def arrange(self, requests: list[int]) -> None:
-        """Give row i to `requests[i]`, moving what is already stored for it."""
+    def arrange(self, requests: list[int], longest: int | None = None) -> None:
+        """Give row i to `requests[i]`, moving what is already stored for it, which is at most `longest` tokens.
 
-    def prefill(self, tokens: Tensor, taps: tuple[int, ...], first_row: int, start: int) -> tuple[Tensor, Tensor]:
-        """Read `tokens` [rows, length] from position `start`. Returns the normed last states, and the taps."""
+        `score` then takes the first rows. One after them may be in the middle of its prompt, and must stay as it is.
+        """
+
+    def prefill(
+        self, tokens: Tensor, taps: tuple[int, ...], first_row: int, start: int, lengths: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Read `tokens` [rows, length] from position `start`. Returns the normed last states, and the taps.
+
+        If the rows are padded, `lengths` says how many tokens of each are real.
+        """
 
     def share_prefix(self, length: int, rows: int) -> None:
-        """Give the first `rows` rows what the first has read of its first `length` tokens."""
+        """The first row has read `length` tokens. From now on, any of the first `rows` may prefill from there."""
 
     def logits(self, states: Tensor) -> Tensor:
         """Of normed last states."""

@@ -141,10 +141,6 @@ class Stack(nn.Module):
         # Routing to experts depends on the data, which rules out CUDA graphs.
         self.capturable = all(isinstance(block.mlp, Mlp) for block in self.blocks)
 
-    def shards(self) -> list[Shard]:
-        """Where the blocks are, in order."""
-        return [Shard(self.norm.weight.device, len(self.blocks))]
-
     def states(self, x: Tensor, context: Context, token_embeds: Tensor | None = None) -> Iterator[Tensor]:
         """For L blocks, states 0 to L-1 enter them, state L leaves the last, and state L+1 is that, normed."""
         cos, sin = self.rope(context.positions, x.dtype)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.models.errors import require, require_at_least
+from foredraft.models.targets.remote_code import trust
 
 
 @dataclass
@@ -13,6 +14,12 @@ class TargetSettings:
     compile: bool = True
     template: dict[str, Any] = field(default_factory=dict)  # arguments of the chat template, beside a checkpoint's
     devices: list[str] | None = None  # that share the target's layers; null: more than one only if it does not fit
+    trust_remote_code: bool = False  # whether the code in the folder of `name` may run
+
+    def __post_init__(self) -> None:
+        if self.trust_remote_code:
+            require(self.name is not None, "target.name", "null", "set beside target.trust_remote_code=true")
+            trust(str(self.name))
 
 
 @dataclass

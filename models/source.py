@@ -5,76 +5,94 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from torch import Tensor, nn
+from transformers import AutoTokenizer, LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from foredraft.models.errors import ForedraftError, first_line
+from foredraft.models.errors import ForedraftError, first_line, unusable_config
 from foredraft.models.formats.weights import Weights, read_object
 from foredraft.models.layers import Rope, Sizes
+from foredraft.models.targets import architecture
+from foredraft.models.targets.adapter import ADAPTER_SCALE_KEYS, open_weights
+from foredraft.models.targets.architecture import LogitTransform
+from foredraft.models.targets.pretrained import load_pretrained
+from foredraft.models.targets.remote_code import is_trusted
 
-FAMILIES = (
-    *("deepseek_v3", "glm4_moe", "llama", "mimo", "ministral", "mistral", "mixtral"),
-    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-)
 NEUTRAL_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 SIGNS = 1024
+INCIDENTAL_KEYS = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache")  # of a config
 
 
 class Source:
-    """`key` is the setting that named the model, for error messages."""
+    """`key` is the setting that named the model, for error messages.
+
+    Of an adapter, `weights` and the configs are those of its base. Of a vision-language model, `config` is that of
+    the text side.
+    """
 
     def __init__(self, name: str, key: str = "target.name") -> None:
-        self.weights = weights = Weights(name, key, drafter=False)
-        self.name = weights.name
+        self.weights, self.adapter = open_weights(name, key)
+        named = self.adapter or self.weights
+        self.name, self.label = named.name, named.label
+        self.remote_code = is_trusted(self.name)
         with self.reading():
-            self.family, self.config = _read_config(weights)
-        if self.family not in FAMILIES:
-            raise ForedraftError(f"{key}={name} is of type {self.family}; supported are {', '.join(FAMILIES)}")
-        if self.config.rope_parameters["rope_type"] == "longrope":
-            raise ForedraftError(f"{key}={name} uses longrope, whose cached keys change with the length")
-        self.fp8_block = weights.fp8_block
-        if weights.config.get("quantization_config") and not self.fp8_block:
-            raise ForedraftError(f"{key}={name} is quantised, and not as block FP8: name the model it was made from")
+            self.full_config = architecture.read_config(self.weights, self.remote_code)
+        with_vision = any(".language_model." in tensor for tensor in self.adapter or ())
+        self.auto_class = architecture.auto_class(self.full_config, self.label, with_vision)
+        self.config = self.full_config.get_text_config(decoder=True)
+        self.family: str = "mimo" if self.weights.config["model_type"] == "mimo" else self.config.model_type
+        self.quantisation: dict[str, Any] = self.weights.quantisation
+        self.fp8_block = self.weights.fp8_block
         self.template: dict[str, Any] = {}  # arguments of the chat template
         self.layers: int = self.config.num_hidden_layers
-        self.context: int = self.config.max_position_embeddings
+        self.context = architecture.context_length(self.config)
+        self.rope_parameters = architecture.llama_rope(self.config)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
-            raise ForedraftError(f"{self.weights.label} cannot be read: {first_line(error)}") from error
+            raise ForedraftError(f"{self.label} cannot be read: {first_line(error)}") from error
 
     @cached_property
     def sizes(self) -> Sizes:
-        config = self.config
-        return Sizes(
-            vocabulary=config.vocab_size,
-            hidden=config.hidden_size,
-            mlp=config.intermediate_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-            eps=config.rms_norm_eps,
-        )
+        return architecture.llama_sizes(self.config)
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """transformers' model on the meta device, unquantised and without an adapter."""
+        with unusable_config(self.label), torch.device("meta"):
+            return self.auto_class.from_config(
+                copy.deepcopy(self.full_config), trust_remote_code=self.remote_code, attn_implementation=None
+            )
+
+    @property
+    def decoder_layers(self) -> list[nn.Module]:
+        return architecture.decoder_layers(self.skeleton)
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """What the target takes once loaded. A quantised one takes as much as its files."""
+        return (self.quantisation and self.weights.stored_bytes) or self.parameters * dtype.itemsize
 
     def rope(self, parameters: dict[str, Any] | None = None, head_dim: int | None = None) -> Rope:
-        """The target's, unless a drafter has other RoPE parameters."""
-        config = copy.deepcopy(self.config)
-        config.rope_parameters = dict(parameters or config.rope_parameters)
+        """For our layers: the target's, unless a drafter has other RoPE parameters."""
+        config = LlamaConfig()
+        config.rope_parameters = settings = dict(parameters or self.rope_parameters)
         config.head_dim = head_dim or self.sizes.head_dim
-        settings, width = config.rope_parameters, config.head_dim
-        if parameters or self.family == "glm4_moe":  # the other families ignore this key
-            width = int(width * settings.get("partial_rotary_factor", 1))
+        config.max_position_embeddings = self.context
+        width = int(config.head_dim * settings.get("partial_rotary_factor", 1))
         with torch.device("cpu"):
             if settings["rope_type"] == "default":
                 return Rope(1 / settings["rope_theta"] ** (torch.arange(0, width, 2) / width), 1.0)
@@ -83,19 +101,26 @@ class Source:
     @cached_property
     def tokenizer(self) -> Any:
         """Not in Mistral's own format, in which an instruct model seems to have no chat template."""
+        owner = self._owner_of("tokenizer_config.json")
         with self.reading():
             return AutoTokenizer.from_pretrained(
-                self.name, config=self.config, trust_remote_code=False, mistral_format=False
+                owner.name, config=self.full_config, trust_remote_code=self.remote_code, mistral_format=False
             )
 
+    def _owner_of(self, file: str) -> Weights:
+        """An adapter's own file counts before its base's."""
+        return self.adapter if self.adapter and self.adapter.find(file) else self.weights
+
     @cached_property
-    def _generation(self) -> dict[str, Any]:
-        file = self.weights.find("generation_config.json")
-        return read_object(file) if file else {"eos_token_id": self.config.eos_token_id}
+    def generation(self) -> dict[str, Any]:
+        """The generation config."""
+        if file := self._owner_of("generation_config.json").find("generation_config.json"):
+            return read_object(file)
+        return {"eos_token_id": self.weights.config.get("eos_token_id") or getattr(self.config, "eos_token_id", None)}
 
     @cached_property
     def _listed_stops(self) -> frozenset[int]:
-        stops = self._generation.get("eos_token_id")
+        stops = self.generation.get("eos_token_id")
         return frozenset([stops] if isinstance(stops, int) else stops or ())
 
     @cached_property
@@ -109,49 +134,110 @@ class Source:
         """Those of the generation config that have an effect."""
         penalties = {}
         for key, neutral in NEUTRAL_PENALTIES.items():
-            if (value := self._generation.get(key)) in (None, neutral):
+            if (value := self.generation.get(key)) in (None, neutral):
                 continue
             lowest, highest = (0.01, 100) if key == "repetition_penalty" else (-2, 2)
             if not isinstance(value, int | float) or not lowest <= value <= highest:
                 raise ForedraftError(
-                    f"{self.weights.label} has {key}={value!r} in generation_config.json: "
+                    f"{self.label} has {key}={value!r} in generation_config.json: "
                     f"it must be a number from {lowest} to {highest}"
                 )
             penalties[key] = float(value)
         return penalties
 
     def embedding(self) -> Tensor:
-        return self._matrix("model.embed_tokens.weight")
+        """The matrix, without a scale that the family may apply."""
+        if name := self.stored_name(self.skeleton.get_input_embeddings()):
+            return self._matrix(name)
+        return self._loaded_ends[0]
 
     def head(self) -> Tensor:
-        return self.embedding() if self.tied else self._matrix("lm_head.weight")
+        """The matrix. `logit_transform` makes logits of its products."""
+        if self.tied:
+            return self.embedding()
+        name = self.stored_name(self.skeleton.get_output_embeddings())
+        return self._matrix(name) if name else self._loaded_ends[1]
 
     @cached_property
     def tied(self) -> bool:
         """As in transformers, a stored head counts even if the config says that it is tied."""
-        return self.config.tie_word_embeddings and (
-            "lm_head.weight" not in self.weights or torch.equal(self._matrix("lm_head.weight"), self.embedding())
-        )
+        embedding, head = self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()
+        if head.weight is not embedding.weight or self._adapts(embedding) or self._adapts(head):
+            return False
+        name = self.stored_name(head)
+        return name is None or torch.equal(self._matrix(name), self.embedding())
+
+    @cached_property
+    def logit_transform(self) -> LogitTransform:
+        with unusable_config(self.label, "makes its logits in a way that no drafter can learn from"):
+            transform = architecture.scale_and_cap(self.skeleton)
+        head = self.skeleton.get_output_embeddings()
+        if head.bias is None:
+            return transform
+        name = self.stored_name(head, "bias")
+        return replace(transform, bias=self.weights[name].float() if name else self._loaded_ends[2])
+
+    def stored_name(self, module: nn.Module, kind: str = "weight") -> str | None:
+        """Of a tensor of the skeleton outside its layers. None unless the files hold it just as the model uses it.
+
+        Files and classes differ in their prefixes, so it is found by its module's own name.
+        """
+        path = self._path_of(module)
+        ending = f".{path.rpartition('.')[2]}.{kind}"
+        names = [name for name in self.files if f".{name}".endswith(ending) and not _is_in_side_module(name)]
+        if f"{path}.{kind}" in self.files:
+            names = [f"{path}.{kind}"]
+        if len(names) != 1 or self._adapts(module):
+            return None
+        (name,) = names
+        beside = [other for other in self.files if other.startswith(name.removesuffix(kind))]
+        has_scales = any(not other.endswith((".weight", ".bias")) for other in beside)
+        return None if has_scales else name
+
+    def _path_of(self, module: nn.Module) -> str:
+        return next(path for path, other in self.skeleton.named_modules() if other is module)
+
+    def _adapts(self, module: nn.Module) -> bool:
+        own_name = self._path_of(module).rpartition(".")[2]
+        return any(f".{own_name}." in name for name in self.adapter or ())
 
     def _matrix(self, name: str) -> Tensor:
         return self.weights.tensor(name, (self.sizes.vocabulary, self.sizes.hidden))
+
+    @cached_property
+    def _loaded_ends(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The embedding, the head and its bias, where they are quantised or adapted. That takes the whole model."""
+        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        model = load_pretrained(self, torch.float32 if device.type == "cpu" else torch.bfloat16, device)
+        embed, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = embed(torch.arange(self.sizes.vocabulary, device=device))
+        embedding = embedding / getattr(self.skeleton.get_input_embeddings(), "scalar_embed_scale", 1)
+        basis = torch.eye(self.sizes.hidden, dtype=embedding.dtype, device=device)
+        bias = head(torch.zeros_like(basis[:1]))
+        return embedding.cpu(), (head(basis) - bias).T.contiguous().cpu(), bias[0].cpu()
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of a few rows, whatever their dtype and sharding. It needs few files, and misses some fine-tunes."""
         parts = "self_attn.q", "self_attn.v", "self_attn.o", "mlp.up", "mlp.down"
         names = [f"model.layers.{self.layers - 1}.{part}_proj.weight" for part in parts]
-        last_layer = [self.weights.tensor(name) for name in names if name in self.weights]
-        first_rows = [matrix[:16] for matrix in (self.embedding(), self.head(), *last_layer)]
+        last_layer = [
+            self.weights.tensor(name, dequantised=bool(self.fp8_block)) for name in names if name in self.files
+        ]
+        tensors = [matrix[:16] for matrix in (self.embedding(), self.head(), *last_layer)]
+        if "model.norm.weight" in self.files:
+            tensors.append(self.weights.tensor("model.norm.weight"))
         digest = hashlib.sha256(f"{self.layers} {self.sizes.vocabulary}".encode())
-        for tensor in (*first_rows, self.weights.tensor("model.norm.weight")):
+        for tensor in tensors:
             digest.update(tensor.bfloat16().float().numpy().tobytes())
+        if self.adapter:
+            digest.update(json.dumps(self.adapter.file_hashes()).encode())
         return digest.hexdigest()[:16]
 
     @cached_property
     def digest(self) -> str:
         """A hash of every byte of the weights' files."""
-        return _short_hash(self.weights.file_hashes())
+        return _short_hash(self.weights.file_hashes() + (self.adapter.file_hashes() if self.adapter else []))
 
     @cached_property
     def signs(self) -> str:
@@ -168,18 +254,28 @@ class Source:
     def identity(self) -> dict[str, Any]:
         """All about the target that its answers depend on."""
         window = [getattr(self.config, key, None) for key in ("sliding_window", "max_window_layers")]
-        return {
+        identity = {
             "target.name (weights)": self.fingerprint,
             "target.name (files of weights)": self.digest,
             "target.name (sizes)": list(astuple(self.sizes)),
             "target.name (vocabulary)": self._vocabulary_digest,
-            "target.name (RoPE)": json.dumps(self.config.rope_parameters, sort_keys=True),
+            "target.name (RoPE)": json.dumps(getattr(self.config, "rope_parameters", None), sort_keys=True),
             "target.name (context and window)": [self.context, *window],
             "target.name (stop tokens)": sorted(self._listed_stops),
             "target.name (end token)": self.tokenizer.eos_token_id,
             "target.name (penalties)": json.dumps(self.penalties, sort_keys=True),
             "target.template": json.dumps(self.template, sort_keys=True),
         }
+        if self.adapter or self.family not in architecture.DENSE_FAMILIES:
+            identity["target.name (config)"] = self._config_digest
+        return identity
+
+    @property
+    def _config_digest(self) -> str:
+        """Each family has keys of its own that change its answers, and so has an adapter."""
+        config = {key: value for key, value in self.weights.config.items() if key not in INCIDENTAL_KEYS}
+        adapter = {key: (self.adapter.config if self.adapter else {}).get(key) for key in ADAPTER_SCALE_KEYS}
+        return _short_hash(json.dumps([config, adapter], sort_keys=True))
 
     @property
     def files(self) -> dict[str, str]:
@@ -191,10 +287,6 @@ def _short_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _read_config(weights: Weights) -> tuple[str, Any]:
-    """MiMo's own code, which is never run, is Qwen2 with an MTP module beside it."""
-    if weights.config.get("model_type") == "mimo":
-        kept = {key: value for key, value in weights.config.items() if key not in ("auto_map", "model_type")}
-        return "mimo", AutoConfig.for_model("qwen2", **kept)
-    config = AutoConfig.from_pretrained(weights.name, trust_remote_code=False)
-    return config.model_type, config
+def _is_in_side_module(name: str) -> bool:
+    """In a numbered layer, an MTP module or an encoder, which may have an embedding or a norm of the same name."""
+    return any(part.isdigit() or part.startswith(("mtp", "vis", "audio")) for part in name.split("."))

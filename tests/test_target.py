@@ -12,37 +12,28 @@ from safetensors.torch import load_file, save_file
 from transformers import Qwen2ForCausalLM
 
 from foredraft.inference.runtime.attention import CachedAttention
-from foredraft.inference.runtime.fused_target import FusedTarget
 from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.speedups.compiling import CompiledBlock
+from foredraft.inference.targets.fused import FusedTarget
 from foredraft.inference.verifier import Verifier
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
-from foredraft.models.targets.fused import fused_tensors, load_fused
+from foredraft.models.targets.fused import load_fused
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 12345.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 777.0, "factor": 4.0, "original_max_position_embeddings": 128}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 4}
 FAMILIES = [
     ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
-    ("llama", {"hidden_act": "gelu"}),
     ("mistral", {"sliding_window": 4}),
     ("ministral", {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"] * 4}),
-    ("mixtral", {"num_local_experts": 4}),
     ("qwen2", WINDOW),
-    ("qwen2_moe", EXPERTS | WINDOW | {"shared_expert_intermediate_size": 16}),
     ("qwen3", {"head_dim": 16, "rope_parameters": YARN}),
-    ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}),
-    ("deepseek_v3", families.DEEPSEEK),
-    ("deepseek_v3", families.DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "first_k_dense_replace": 8}),
-    ("glm4_moe", families.GLM),
-    ("glm4_moe", families.GLM | {"rope_parameters": dict(YARN), "use_qk_norm": False}),
 ]
 
 
@@ -50,6 +41,7 @@ FAMILIES = [
 def test_family_equals_transformers(tmp_path, family, changes):
     source = families.make_target(tmp_path, family, **changes)
     verifier, model = tiny.verifier_for(source), tiny.reference(source)
+    assert verifier.target.path == "fused"
     tokens = torch.randint(32, (300,)).tolist()
     verifier.configure(DecodeSettings(), taps=(0, 2, 7))
     state, taps = verifier.features(tokens)
@@ -158,8 +150,7 @@ def test_sharding_and_dtype_leave_the_fingerprint_alone(tmp_path, source):
 
 
 def test_compiled_layers_equal_plain_ones(tmp_path):
-    dense = {"first_k_dense_replace": 8, "use_qk_norm": True}  # Qwen3's layer, with half of each head rotated
-    source = tiny.make_target(tmp_path, "glm4_moe", hidden_size=256, head_dim=32, initializer_range=0.02, **dense)
+    source = tiny.make_target(tmp_path, "qwen3", hidden_size=256, head_dim=32, initializer_range=0.02)
     fast, plain = (
         load_verifier(source, "float32", tiny.DEVICE, compile=True),
         Verifier(FusedTarget(load_fused(source, torch.float32, tiny.DEVICE))),
@@ -193,7 +184,7 @@ def test_split_attention_equals_the_plain_one(rows, span, width):
 
 def logits_of(source, tokens):
     verifier = tiny.verifier_for(source)
-    return verifier.target.model.head(verifier.features(tokens)[0])
+    return verifier.target.logits(verifier.features(tokens)[0])
 
 
 def test_mimo_runs_as_qwen2_and_its_code_does_not(tmp_path):
@@ -202,38 +193,6 @@ def test_mimo_runs_as_qwen2_and_its_code_does_not(tmp_path):
     model = Qwen2ForCausalLM.from_pretrained(tmp_path).to(tiny.DEVICE)
     expected = model(torch.tensor([tokens], device=tiny.DEVICE)).logits[0]
     torch.testing.assert_close(logits_of(source, tokens), expected, atol=1e-3, rtol=1e-3)
-
-
-def test_block_fp8_equals_the_weights_that_it_stands_for(tmp_path):
-    families.make_target(tmp_path / "fp8", "deepseek_v3", **families.DEEPSEEK | {"v_head_dim": 8})
-    shutil.copytree(tmp_path / "fp8", tmp_path / "plain")
-    source, meant = families.quantise(tmp_path / "fp8")
-    plain, tokens = families.edit(tmp_path / "plain", lambda tensors: tensors.update(meant)), list(range(32))
-    torch.testing.assert_close(logits_of(source, tokens), logits_of(plain, tokens), atol=1e-3, rtol=1e-3)
-    assert source.fingerprint == plain.fingerprint
-    experts = load_fused(source, torch.bfloat16, tiny.DEVICE).stack.blocks[-1].mlp.mixture.experts
-    assert {tensor.dtype for tensor in experts.buffers()} == {torch.float8_e4m3fn, torch.float32}
-    scales = "model.layers.0.self_attn.o_proj.weight_scale_inv"
-    with pytest.raises(ForedraftError, match=f"lacks the tensor {scales}"):
-        tiny.verifier_for(families.edit(source.name, lambda tensors: tensors.pop(scales)))
-    with pytest.raises(ForedraftError, match="quantised"):
-        families.edit(source.name, quantization_config={"quant_method": "awq"})
-
-
-def test_a_cast_leaves_the_routers_bias_exact(tmp_path):
-    source = families.make_target(tmp_path, "glm4_moe", **families.GLM)
-    name = "model.layers.7.mlp.gate.e_score_correction_bias"
-    for loaded in torch.bfloat16, torch.float32:
-        target = load_fused(source, loaded, tiny.DEVICE).bfloat16()
-        assert torch.equal(fused_tensors(target, source.family)[name].cpu(), source.weights.tensor(name))
-
-
-def test_experts_may_be_stored_stacked(tmp_path):
-    source, tokens = tiny.make_target(tmp_path / "apart", "mixtral", num_local_experts=4), list(range(32))
-    tiny.reference(source).save_pretrained(tmp_path / "stacked", save_original_format=False)
-    stacked = Source(str(tmp_path / "stacked"))
-    assert "model.layers.0.mlp.experts.gate_up_proj" in stacked.weights
-    assert torch.equal(logits_of(stacked, tokens), logits_of(source, tokens))
 
 
 def test_a_misshapen_tensor_is_named(tmp_path):

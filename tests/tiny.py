@@ -29,6 +29,9 @@ TEMPLATE = (
     "{% for m in messages %}{{ '<user>' if m.role == 'user' else '<bot>' }}{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<bot>{% endif %}"
 )
+SIZES = {"vocab_size": len(TOKENS), "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 8}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 512}
+SIZES |= {"eos_token_id": 1, "bos_token_id": None, "pad_token_id": None, "initializer_range": 0.08}
 PROFILE = Profile(acceptance=0.6, miss=0.6, power=0.7, lookup_acceptance=0.2)
 
 
@@ -41,19 +44,20 @@ def randomize_gains(model):
 
 
 def make_target(folder, family="llama", seed=0, template=TEMPLATE, **changes):
-    sizes = {"vocab_size": len(TOKENS), "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 8}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 512}
-    sizes |= {"eos_token_id": 1, "bos_token_id": None, "pad_token_id": None, "initializer_range": 0.08}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | changes))
     model.model.embed_tokens.weight.data *= 6  # the last token then matters enough for a drafter to learn from
     model.lm_head.weight.data *= 3
     randomize_gains(model).save_pretrained(folder)
+    save_tokenizer(folder, template)
+    return Source(str(folder))
+
+
+def save_tokenizer(folder, template=TEMPLATE):
     letters = Tokenizer(models.WordLevel({token: index for index, token in enumerate(TOKENS)}, "<unk>"))
     letters.pre_tokenizer, letters.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
     letters.add_special_tokens(TOKENS[:5])
     PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>", chat_template=template).save_pretrained(folder)
-    return Source(str(folder))
 
 
 def make_drafter(source, vocabulary=None, **settings):

@@ -13,7 +13,6 @@ from foredraft.inference.runtime.cuda_graphs import CudaGraphs
 from foredraft.models.common.hardware import free_memory, to_device
 from foredraft.models.errors import ForedraftError
 from foredraft.models.layers import Stack
-from foredraft.models.targets.sharding import ShardedContext
 
 Step = Callable[..., tuple[Tensor, ...]]  # (context, *inputs [requests, rows, ...]) to outputs of that form
 ROUND_REMEDY = "lower batch_size under `decode` or `data`, or else decode.k, decode.nodes or decode.budget"
@@ -23,6 +22,18 @@ def require_memory(needed: int, device: torch.device, what: str, remedy: str = R
     """On a CPU an allocation that is too large seldom fails. The system kills the process later instead."""
     if needed > 0.9 * (free := free_memory(device)):
         raise ForedraftError(f"{what} takes {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free: {remedy}")
+
+
+def require_cache(needed: int, device: torch.device, rows: int, slots: int) -> None:
+    remedy = "lower batch_size or max_new_tokens, under `decode` or `data`"
+    require_memory(needed, device, f"a cache for {rows} requests of {slots} tokens", remedy)
+
+
+def row_moves(before: list[int], after: list[int]) -> tuple[list[int], list[int]]:
+    """The new rows and the old ones of those requests that change their row."""
+    old_rows = {request: row for row, request in enumerate(before)}
+    moved = [row for row, request in enumerate(after) if old_rows.get(request, row) != row]
+    return moved, [old_rows[after[row]] for row in moved]
 
 
 def causal_rows(lengths: Tensor, rows: int) -> tuple[Tensor, Tensor]:
@@ -36,8 +47,7 @@ class KVCache:
     def __init__(self, stack: Stack) -> None:
         self.stack, self.sizes = stack, stack.sizes
         self.device = stack.norm.weight.device
-        self.shards = stack.shards()
-        self.release()
+        self.kv = stack.norm.weight.new_zeros(self._shape(0, 0))
         self.requests: list[int] = []
         # Spans and prompts are rounded up, so that few shapes occur: each costs a kernel choice or a graph.
         self.granule, self.padding, self.chunk = (16, 8, 256) if self.device.type == "cpu" else (256, 64, 2048)
@@ -45,23 +55,14 @@ class KVCache:
             self.chunk //= 8
         self.graphs = CudaGraphs(self.device) if self.device.type == "cuda" and stack.capturable else None
 
-    @property
-    def kv(self) -> Tensor:
-        """The first of `parts`. Of a sharded model it holds only the first layers."""
-        return self.parts[0]
-
-    def _shape(self, layers: int, rows: int, slots: int) -> tuple[int, ...]:
-        return layers, rows, 2, self.sizes.kv_heads, slots, self.sizes.head_dim
-
-    def _allocate(self, rows: int, slots: int) -> None:
-        like = self.stack.norm.weight
-        self.parts = [like.new_zeros(self._shape(layers, rows, slots), device=device) for device, layers in self.shards]
+    def _shape(self, rows: int, slots: int) -> tuple[int, ...]:
+        return len(self.stack.blocks), rows, 2, self.sizes.kv_heads, slots, self.sizes.head_dim
 
     def round_up(self, slots: int) -> int:
         return -(-slots // self.granule) * self.granule
 
     def release(self) -> None:
-        self._allocate(0, 0)
+        self.kv = self.kv.new_zeros(self._shape(0, 0))
 
     @torch.inference_mode()
     def reserve(self, rows: int, slots: int) -> None:
@@ -69,29 +70,22 @@ class KVCache:
         self.requests = []
         if rows <= self.kv.shape[1] and slots + self.padding <= self.kv.shape[4]:
             return
-        room = self.round_up(slots + self.padding)
+        shape = self._shape(rows, self.round_up(slots + self.padding))
         self.release()
-        for device, _ in self.shards:
-            layers = sum(shard.layers for shard in self.shards if shard.device == device)
-            needed = math.prod(self._shape(layers, rows, room)) * self.kv.itemsize
-            remedy = "lower batch_size or max_new_tokens, under `decode` or `data`"
-            require_memory(needed, device, f"a cache for {rows} requests of {slots} tokens", remedy)
-        self._allocate(rows, room)
+        require_cache(math.prod(shape) * self.kv.itemsize, self.device, rows, slots)
+        self.kv = self.kv.new_zeros(shape)
 
-    def arrange(self, requests: list[int]) -> None:
-        """Give row i to `requests[i]`, moving what is already stored for it."""
+    def arrange(self, requests: list[int], longest: int | None = None) -> None:
+        """Give row i to `requests[i]`, moving what is already stored for it, which is at most `longest` slots."""
         if requests != self.requests:
-            rows = {request: row for row, request in enumerate(self.requests)}
-            moves = [(new, rows[request]) for new, request in enumerate(requests) if rows.get(request, new) != new]
-            if moves:
-                to, source = map(list, zip(*moves, strict=True))
-                for kv in self.parts:
-                    kv[:, to] = kv[:, source]
+            to, source = row_moves(self.requests, requests)
+            if to:
+                self.kv[:, to, :, :, :longest] = self.kv[:, source, :, :, :longest]
             self.requests = requests
 
     def view(self, lengths: list[int], first_row: int = 0) -> "KVView":
-        parts = [kv[:, first_row : first_row + len(lengths)] for kv in self.parts]
-        return KVView(self, parts, to_device(lengths, self.device), max(lengths))
+        kv = self.kv[:, first_row : first_row + len(lengths)]
+        return KVView(self, kv, to_device(lengths, self.device), max(lengths))
 
     def fill(self, step: Step, first_row: int, start: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run long inputs in order from slot `start`. In chunks: memory stays flat, and early rows skip late keys."""
@@ -110,7 +104,7 @@ class KVView:
     """Some rows of a cache, each with its number of settled slots. `CacheContext` explains positions and masks."""
 
     cache: KVCache
-    parts: list[Tensor]
+    kv: Tensor
     lengths: Tensor
     longest: int
 
@@ -125,22 +119,18 @@ class KVView:
     def run_once(self, step: Step, positions: Tensor, tree_mask: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         cache = self.cache
         span = cache.round_up(self.longest + tree_mask.shape[-1])
-        contexts = [
-            CacheContext(cache.sizes, kv, span, *(each.to(kv.device) for each in (self.lengths, positions, tree_mask)))
-            for kv in self.parts
-        ]
-        return step(contexts[0] if len(contexts) == 1 else ShardedContext(contexts, cache.shards), *inputs)
+        return step(CacheContext(cache.sizes, self.kv, span, self.lengths, positions, tree_mask), *inputs)
 
     def repeatable(self, name: Hashable, tail: int, work: Callable[..., tuple], *inputs: Tensor) -> tuple:
         """`work(view, *inputs)`, which uses at most `tail` slots, as one CUDA graph where that is possible."""
         if self.cache.graphs is None:
             return work(self, *inputs)
         span = self.cache.round_up(self.longest + tail)
-        (kv,) = self.parts
+        kv = self.kv
         key = name, kv.data_ptr(), kv.shape, kv.stride(), span
 
         def at_any_length(lengths: Tensor, *rest: Tensor) -> tuple:
-            return work(KVView(self.cache, self.parts, lengths, span - tail), *rest)
+            return work(KVView(self.cache, kv, lengths, span - tail), *rest)
 
         return self.cache.graphs.run(key, at_any_length, self.lengths, *inputs)
 
@@ -150,5 +140,5 @@ class KVView:
     def copy_of(self, rows: Tensor, tail: int) -> "KVView":
         """A scratch copy of some rows, so that work on them costs nothing for the others."""
         span = self.cache.round_up(self.longest + tail)
-        parts = [kv[:, :, :, :, :span].index_select(1, rows.to(kv.device)) for kv in self.parts]
-        return KVView(self.cache, parts, self.lengths[rows], self.longest)
+        kv = self.kv[:, :, :, :, :span].index_select(1, rows)
+        return KVView(self.cache, kv, self.lengths[rows], self.longest)

@@ -9,8 +9,8 @@ from torch import nn
 
 from foredraft.inference.speedups.compiling import FEW_ROWS, CompiledBlock, StagedBlock, compile_block
 from foredraft.inference.speedups.prepacking import PackedLinear, prepack
+from foredraft.models.common.hardware import working_on
 from foredraft.models.layers import Block, Mlp, Stack
-from foredraft.models.targets.sharding import working_on
 
 HUGE_PAGE = 2**21
 MADV_COLLAPSE = 25
@@ -49,7 +49,7 @@ def _compilable(model: nn.Module) -> list[tuple[Stack, int]]:
 
 def _pack(module: nn.Module, lossy: bool) -> None:
     for name, child in module.named_children():
-        if isinstance(child, nn.Linear):
+        if type(child) is nn.Linear and type(child.weight) is nn.Parameter:  # not quantised, and not sharded
             setattr(module, name, prepack(child, lossy))
         else:
             _pack(child, lossy)
@@ -60,7 +60,7 @@ def use_huge_pages(model: nn.Module) -> None:
     if sys.platform != "linux":
         return
     advise = ctypes.CDLL(None).madvise
-    for weight in (module.weight for module in model.modules() if isinstance(module, PackedLinear)):
+    for weight in (module.packed for module in model.modules() if isinstance(module, PackedLinear)):
         start = torch.ops.mkldnn.data_ptr(weight)
         for page in range(start - start % HUGE_PAGE, start + weight.numel() * weight.element_size(), HUGE_PAGE):
             advise(ctypes.c_void_p(page), ctypes.c_size_t(HUGE_PAGE), MADV_COLLAPSE)

@@ -1,5 +1,7 @@
 """Frozen linear layers for the CPU, with their weights prepacked for a library's kernels."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
@@ -10,16 +12,21 @@ NEGLIGIBLE_ERROR = 2**-22
 class PackedLinear(nn.Module):
     """A weight in oneDNN's own layout, which a core reads at twice the rate of the plain one."""
 
-    weight: Tensor
+    packed: Tensor
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.out_features, self.in_features = linear.weight.shape
-        self.register_buffer("weight", torch.ops.mkldnn._reorder_linear_weight(linear.weight, 16))
+        self.register_buffer("packed", torch.ops.mkldnn._reorder_linear_weight(linear.weight, 16))
         self.bias = linear.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """For the few of transformers' layers that look at it."""
+        return self.packed.to_dense()
 
 
 class HalfLinear(nn.Module):
@@ -35,6 +42,10 @@ class HalfLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x, self.packed)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return torch.ops.quantized.linear_unpack_fp16(self.packed)[0]
 
 
 def prepack(linear: nn.Linear, lossy: bool) -> nn.Module:

@@ -3,8 +3,9 @@
 import os
 import platform
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -60,6 +61,11 @@ def to_device(values: list, device: torch.device) -> torch.Tensor:
 def make_current(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
+
+
+def working_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Compiled code runs on the current device's stream, wherever its tensors are."""
+    return nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
 
 
 def free_memory(device: torch.device) -> int:

@@ -17,10 +17,14 @@ from transformers.utils import cached_file
 
 from foredraft.models.common.files import open_tensors, read_json
 from foredraft.models.errors import ForedraftError, first_line
+from foredraft.models.formats.fp8 import FP8, dequantise, scales_shape
 from foredraft.models.formats.hashing import file_sha256
-from foredraft.models.targets.experts import FP8, dequantise, scales_shape
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
+
+
+class MissingConfigError(ForedraftError):
+    pass
 
 
 class Weights(Mapping[str, Tensor]):
@@ -29,21 +33,23 @@ class Weights(Mapping[str, Tensor]):
     `key` is the setting that named the model, for error messages.
     """
 
+    CONFIG = "config.json"
+
     def __init__(self, name: str, key: str = "checkpoint", drafter: bool = True) -> None:
         self.label, path = f"{key}={name}", Path(name).expanduser()
         mistyped = drafter and path.parent.exists()  # as `runs/quikstart` is: the hub is not asked
         self.on_hub = not path.exists() and not path.is_absolute() and len(path.parts) == 2 and not mistyped
         self.name = str(name) if self.on_hub else str(path.resolve())
-        self._file_names = (SAFETENSORS, PICKLE) if drafter else (SAFETENSORS,)
+        self._file_names: tuple[str, ...] = (SAFETENSORS, PICKLE) if drafter else (SAFETENSORS,)
         self._paths: dict[str, Path | None] = {}
         if not self.on_hub and not path.exists():
             raise ForedraftError(f"{self.label} does not exist")
-        config = None if path.is_file() else self.find("config.json")
+        config = None if path.is_file() else self.find(self.CONFIG)
         if config is None and self.on_hub:
-            raise ForedraftError(f"{self.label} does not exist here, and was not found on the hub")
+            raise MissingConfigError(f"{self.label} does not exist here, and was not found on the hub")
         if config is None:
             hint = f"; try {key}={Path(name) / 'drafter'}" if drafter and (path / "drafter").is_dir() else ""
-            raise ForedraftError(f"{self.label} has no config.json{hint}")
+            raise MissingConfigError(f"{self.label} has no config.json{hint}")
         self.folder, self.config = config.parent, read_object(config)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -59,6 +65,10 @@ class Weights(Mapping[str, Tensor]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.files)
+
+    def __bool__(self) -> bool:
+        """Without this, a test for None would fetch the files to count their tensors."""
+        return True
 
     def __len__(self) -> int:
         return len(self.files)
@@ -77,15 +87,33 @@ class Weights(Mapping[str, Tensor]):
         return dequantise(tensor, scales, block[0])
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
-        """Read into tensor of `tensors` the one of its name."""
+        """Read into each of `tensors` the one of its name."""
         for name, tensor in tensors.items():
             tensor.copy_(self.tensor(name, tensor.shape, dequantised=tensor.dtype != FP8))
 
     @property
+    def quantisation(self) -> dict[str, Any]:
+        text_config = self.config.get("text_config") or {}
+        return self.config.get("quantization_config") or text_config.get("quantization_config") or {}
+
+    @property
     def fp8_block(self) -> list[int] | None:
         """The rows and columns that share a scale."""
-        scheme = self.config.get("quantization_config") or {}
+        scheme = self.quantisation
         return scheme.get("weight_block_size") if scheme.get("quant_method") == "fp8" else None
+
+    @property
+    def stored_bytes(self) -> int | None:
+        """As far as is known without downloading any tensors."""
+        if index := self.find(f"{SAFETENSORS}.index.json"):
+            return read_object(index).get("metadata", {}).get("total_size")
+        file = self.folder / SAFETENSORS
+        return file.stat().st_size if file.exists() else None
+
+    def require_safetensors(self) -> None:
+        """Refuse a model whose files are missing, or whose index points elsewhere."""
+        for name in set(self.files.values()):
+            self._path(name)
 
     def notes(self) -> dict[str, Any]:
         """What Foredraft keeps in the header of its own checkpoints."""
@@ -106,7 +134,7 @@ class Weights(Mapping[str, Tensor]):
         return all((self.folder / name).exists() for name in set(self.files.values()))
 
     def file_hashes(self) -> list[str]:
-        """The SHA-256 of tensor file of tensors. The hub states those of files that have not been downloaded."""
+        """The SHA-256 of each file of tensors. The hub states those of files that have not been downloaded."""
         with ThreadPoolExecutor() as threads:
             return list(threads.map(self._file_hash, sorted(set(self.files.values()))))
 
@@ -122,7 +150,7 @@ class Weights(Mapping[str, Tensor]):
 
     @cached_property
     def files(self) -> dict[str, str]:
-        """The file that holds tensor tensor."""
+        """The file that holds each tensor."""
         for name in self._file_names:
             if self.find(name):
                 with self._open(name) as file:
@@ -130,12 +158,12 @@ class Weights(Mapping[str, Tensor]):
             if index := self.find(f"{name}.index.json"):
                 files = read_object(index).get("weight_map")
                 if not isinstance(files, dict) or any(Path(str(file)).name != file for file in files.values()):
-                    raise ForedraftError(f"{index} must map tensor tensor to a file beside it, under weight_map")
+                    raise ForedraftError(f"{index} must map each tensor to a file beside it, under weight_map")
                 return files
         raise ForedraftError(f"{self.label} has no {' or '.join(self._file_names)}")
 
     def find(self, name: str) -> Path | None:
-        if name not in self._paths:  # tensor look asks the hub
+        if name not in self._paths:  # each look asks the hub
             try:
                 path = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
             except (OSError, ValueError) as error:

@@ -1,16 +1,32 @@
-"""The target: its weights read straight into our layers, and run with taps."""
+"""The fast path: a dense Llama-like model, with its weights read straight into our layers."""
 
 from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from foredraft.models.errors import ForedraftError
-from foredraft.models.layers import Context, Shard, Stack
+from foredraft.models.layers import Block, Context, Norm, Stack
 from foredraft.models.source import Source
-from foredraft.models.targets.blocks import empty_blocks, size_in_bytes
-from foredraft.models.targets.sharding import ShardedStack, choose_devices, split
+from foredraft.models.targets.architecture import DENSE_FAMILIES, ROPE_TYPES
 from foredraft.models.targets.tensor_names import block_tensors, under
+
+# The keys of those families' configs that our layers follow, and those that do not change a forward pass.
+KNOWN_KEYS = frozenset(
+    [
+        *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+        *("num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps", "rope_parameters"),
+        *("attention_bias", "mlp_bias", "tie_word_embeddings"),
+        *("sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
+        *("attention_dropout", "initializer_range", "pretraining_tp", "use_cache"),
+        *("bos_token_id", "eos_token_id", "pad_token_id"),
+    ]
+)
+COMMON_KEYS = ("attention_chunk_size", "per_layer_config", "text_config")  # transformers reads these of any family
+UNUSED_TENSORS = ("rotary_emb.inv_freq", "model.mtp_layers.", "lm_head.weight")  # the last where it is tied
 
 
 class FusedModel(nn.Module):
@@ -23,58 +39,78 @@ class FusedModel(nn.Module):
         tapped = []
         for index, state in enumerate(self.stack.states(self.embedding(tokens), context)):
             if index in taps:
-                tapped.append(state.to(tokens.device))
+                tapped.append(state)
         return state, torch.cat(tapped, dim=-1) if tapped else state[..., :0]
 
 
-def load_fused(
-    source: Source,
-    dtype: torch.dtype,
-    device: torch.device,
-    devices: Sequence[str] | None = None,
-    taken: torch.device | None = None,
-) -> FusedModel:
-    """Embedding and head go to `device`, the layers where `choose_devices` says. The host holds a tensor at a time."""
-    blocks, sizes = empty_blocks(source, dtype), source.sizes
-    layer_bytes = [size_in_bytes(block) for block in blocks]
-    total_bytes = sum(layer_bytes) + _embedding_and_head_bytes(source, dtype)
-    shards = split(layer_bytes, choose_devices(total_bytes, device, devices, taken))
-    layer_devices = [shard.device for shard in shards for _ in range(shard.layers)]
-    for block, layer_device in zip(blocks, layer_devices, strict=True):
-        block.to_empty(device=layer_device)
-    parts = blocks[0].sizes, blocks, source.rope()
-    stack = Stack(*parts) if shards == [Shard(device, len(blocks))] else ShardedStack(*parts, shards)
-    stack.norm.to(device, dtype)
+def why_not_fused(source: Source) -> str | None:
+    """What our layers would ignore of this model. None if they compute it."""
+    config = source.config
+    if source.family not in DENSE_FAMILIES:
+        return f"is of type {source.family}"
+    if source.adapter or source.quantisation or source.remote_code:
+        return "has an adapter, is quantised, or runs its own code"
+    if config.rope_parameters["rope_type"] not in ROPE_TYPES:
+        return f"has rope_type={config.rope_parameters['rope_type']}"
+    if keys := _ignored_keys(source):
+        return f"has the config key {keys[0]}"
+    used = _tensors(_empty_stack(source, torch.float32)).keys() | {"model.embed_tokens.weight"}
+    if names := [name for name in source.files.keys() - used if not any(part in name for part in UNUSED_TENSORS)]:
+        return f"has the tensor {min(names)}"
+    return None
+
+
+def _ignored_keys(source: Source) -> list[str]:
+    """A key that a later transformers gives these families counts too, unless it is at its default."""
+    config, known = source.config, KNOWN_KEYS | {field.name for field in fields(PreTrainedConfig)}
+    declared = {field.name: field.default for field in fields(config)}
+    changed = [key for key, default in declared.items() if key not in known and getattr(config, key) != default]
+    foreign = [key for key in (*COMMON_KEYS, "sliding_window") if key not in declared]
+    return changed + [key for key in foreign if source.weights.config.get(key)]
+
+
+def load_fused(source: Source, dtype: torch.dtype, device: torch.device) -> FusedModel:
+    """The host holds one tensor at a time."""
+    stack, sizes = _empty_stack(source, dtype).to_empty(device=device), source.sizes
     # On a CPU the embedding stays in its file, and only the rows in use take memory.
     embedding = nn.Embedding.from_pretrained(source.embedding().to(device, dtype))
     head = nn.Linear(sizes.hidden, sizes.vocabulary, bias=False, device="meta", dtype=dtype)
     head.weight = embedding.weight if source.tied else nn.Parameter(torch.empty_like(head.weight, device=device))
-    target = FusedModel(embedding, stack, head).requires_grad_(False).eval()
-    stacked = any(name.endswith("mlp.experts.down_proj") for name in source.weights)
-    tensors = fused_tensors(target, source.family, stacked)
-    del tensors["model.embed_tokens.weight"]
+    tensors = _tensors(stack) | ({} if source.tied else {"lm_head.weight": head.weight.detach()})
     if missing := tensors.keys() - source.weights.keys():  # now, not after all the others have been read
-        raise ForedraftError(f"{source.weights.label} lacks the tensor {min(missing)}")
+        raise ForedraftError(f"{source.label} lacks the tensor {min(missing)}")
     source.weights.fill(tensors)
-    return target
+    return FusedModel(embedding, stack, head).requires_grad_(False).eval()
 
 
-def fused_tensors(target: FusedModel, family: str, stacked: bool = False) -> dict[str, Tensor]:
-    """Views of all its weights, under their names in a checkpoint."""
-    outer = {"model.embed_tokens.weight": target.embedding.weight, "model.norm.weight": target.stack.norm.weight}
-    if target.head.weight is not target.embedding.weight:
-        outer["lm_head.weight"] = target.head.weight
-    tensors = {name: tensor.detach() for name, tensor in outer.items()}
-    for layer, block in enumerate(target.stack.blocks):
-        tensors |= under(f"model.layers.{layer}", block_tensors(block, family, stacked))
+def _tensors(stack: Stack) -> dict[str, Tensor]:
+    """Views of its weights, under their names in a checkpoint."""
+    tensors = {"model.norm.weight": stack.norm.weight.detach()}
+    for layer, block in enumerate(stack.blocks):
+        tensors |= under(f"model.layers.{layer}", block_tensors(block))
     return tensors
 
 
-def weight_bytes(source: Source, dtype: torch.dtype) -> int:
-    """What the target takes once loaded, from its config alone."""
-    return sum(map(size_in_bytes, empty_blocks(source, dtype))) + _embedding_and_head_bytes(source, dtype)
+def _empty_stack(source: Source, dtype: torch.dtype) -> Stack:
+    with torch.device("meta"):
+        blocks = [_block(layer, source) for layer in source.decoder_layers]
+        return Stack(source.sizes, blocks, source.rope()).to(dtype)
 
 
-def _embedding_and_head_bytes(source: Source, dtype: torch.dtype) -> int:
-    matrices = 1 if source.config.tie_word_embeddings else 2
-    return matrices * source.sizes.vocabulary * source.sizes.hidden * dtype.itemsize
+def _block(layer: Any, source: Source) -> Block:
+    """With the biases, norms and window of transformers' layer."""
+    attention, sizes = layer.self_attn, source.sizes
+    # Mistral sets the window once for all layers, the other families layer by layer.
+    owner = source.config if source.family == "mistral" else attention
+    block: Any = Block(sizes, window=getattr(owner, "sliding_window", None))
+    if hasattr(attention, "q_norm"):
+        block.q_norm, block.k_norm = Norm(sizes.head_dim, sizes.eps), Norm(sizes.head_dim, sizes.eps)
+    projections = block.qkv, block.out, block.mlp.gate_up, block.mlp.down
+    originals = attention.q_proj, attention.o_proj, layer.mlp.gate_proj, layer.mlp.down_proj
+    for projection, original in zip(projections, originals, strict=True):
+        if original.bias is not None:
+            projection.bias = nn.Parameter(torch.empty(projection.out_features))
+    return block
+
+
+weight_bytes = Source.weight_bytes

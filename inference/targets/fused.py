@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from foredraft.inference.runtime.kv_cache import KVCache
@@ -11,14 +12,20 @@ from foredraft.models.targets.fused import FusedModel
 
 
 class FusedTarget:
+    path = "fused"
+    trees = True
+
     def __init__(self, model: FusedModel) -> None:
         self.model: nn.Module = model
         self.cache = KVCache(model.stack)
         self.sizes, self.layers = model.stack.sizes, len(model.stack.blocks)
         self.dtype, self.device = self.cache.kv.dtype, self.cache.device
-        self.devices = tuple(shard.device for shard in self.cache.shards)
+        self.devices: tuple[torch.device, ...] = (self.device,)
         self.kv_bytes_per_token = 2 * self.layers * self.sizes.kv_heads * self.sizes.head_dim * self.dtype.itemsize
         self._head = model.head
+
+    def close(self) -> None:
+        """It holds only memory."""
 
     def reserve(self, rows: int, slots: int) -> None:
         self.cache.reserve(rows, slots)
@@ -26,16 +33,18 @@ class FusedTarget:
     def release(self) -> None:
         self.cache.release()
 
-    def arrange(self, requests: list[int]) -> None:
-        self.cache.arrange(requests)
+    def arrange(self, requests: list[int], longest: int | None = None) -> None:
+        self.cache.arrange(requests, longest)
 
-    def prefill(self, tokens: Tensor, taps: tuple[int, ...], first_row: int, start: int) -> tuple[Tensor, Tensor]:
+    def prefill(
+        self, tokens: Tensor, taps: tuple[int, ...], first_row: int, start: int, lengths: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
         states, tapped = self.cache.fill(_Forward(self.model, taps, None), first_row, start, tokens)
         return states, tapped
 
     def share_prefix(self, length: int, rows: int) -> None:
-        for kv in self.cache.parts:
-            kv[:, 1:rows, :, :, :length] = kv[:, :1, :, :, :length]
+        kv = self.cache.kv
+        kv[:, 1:rows, :, :, :length] = kv[:, :1, :, :, :length]
 
     def logits(self, states: Tensor) -> Tensor:
         return self._head(states)
@@ -50,9 +59,8 @@ class FusedTarget:
     def roll_back(self, row: int, length: int, accepted: Sequence[int]) -> None:
         """Rejected nodes are simply overwritten later. Only a tree's path has gaps to close."""
         if accepted[-1] >= len(accepted):
-            for kv in self.cache.parts:
-                nodes = kv[:, row, :, :, length:]
-                nodes[..., : len(accepted), :] = nodes[..., accepted, :]
+            nodes = self.cache.kv[:, row, :, :, length:]
+            nodes[..., : len(accepted), :] = nodes[..., accepted, :]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The implementations of `Target`, from the fastest to the most general."""
