@@ -21,7 +21,7 @@ from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.models.settings import DrafterSettings
 from foredraft.pipeline import Pipeline
 from foredraft.train import tracking
-from foredraft.train.feed import Feed
+from foredraft.train.feed import Feed, Order
 from foredraft.train.settings import ObjectiveSettings
 from foredraft.train.trainer import Trainer
 from foredraft.train.validation import Validation, projected_speedup
@@ -173,9 +173,9 @@ def test_a_warm_start_keeps_its_vocabulary_and_starts_where_the_source_stands(so
     assert log(tmp_path / "second", "validation/tokens_per_round")[0] == first.figures["tokens_per_round"]
 
 
-def test_few_distinct_tokens_still_fill_the_vocabulary(source, prompts, verifier, tmp_path, monkeypatch):
+def test_few_distinct_tokens_still_fill_the_vocabulary(source, prompts, tmp_path, monkeypatch):
     config = tiny.config(source, tmp_path, prompts)
-    feed = Feed(Corpus.open(stages.data(config)), verifier, config.train, 0, 1)
+    feed = Order(Corpus.open(stages.data(config)), config.train, 0, 1)
     monkeypatch.setattr(Corpus, "token_counts", lambda *_: torch.tensor([6, 4, 6]).bincount(minlength=8).numpy())
     assert feed.draft_vocabulary(8, 4).tolist() == [0, 1, 4, 6]
 
