@@ -25,6 +25,7 @@ class Packed:
     room: Tensor  # how many rows of the same sample follow
     anchors: Tensor  # the rows whose token is part of the answer
     lengths: list[int]  # each sample's rows
+    seed: int = 0  # for an objective that samples anchors
 
 
 def pack(samples: Sequence[Sample], features: Sequence[tuple[Tensor, Tensor]]) -> Packed:

@@ -37,7 +37,6 @@ LARGEST_BLOCK = 64
 @dataclass
 class BlockSettings(DrafterSettings):
     layers: int = 2
-    norm_taps: bool = False
     block_size: int = 8  # rows, the bonus token's included
     sample_from_anchor: bool = False  # each row predicts the next token. If not, a mask predicts its own position
     mask_token: int | None = None  # null: one that the target does not use
@@ -45,6 +44,7 @@ class BlockSettings(DrafterSettings):
     windows: list[int] | None = None  # how far back each layer looks; 0 is no limit
     causal: list[bool] | None = None  # for each layer, whether a row is blind to the later rows of its block
     own_embedding: bool = False  # frozen like the target's, but stored; only an imported one differs
+    own_head: bool = False  # even with the whole vocabulary, where the head is otherwise the target's own
     # Null takes the target's.
     rope: Any = None  # transformers' rope_parameters
     mlp: int | None = None
@@ -56,8 +56,8 @@ class BlockSettings(DrafterSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(not self.native, "drafter.native", True, "false: only MTP has a native layer")
-        require(not self.norm_taps, "drafter.norm_taps", True, f"false: {self.kind} has no such norm")
-        require(self.norm_output, "drafter.norm_output", False, f"true: {self.kind} always has that norm")
+        for key in "norm_taps", "norm_output":
+            require(getattr(self, key), f"drafter.{key}", False, f"left as it is: {self.kind}'s norms are fixed")
         rule = f"from {1 + self.first_draft} to {LARGEST_BLOCK}"
         require(self.first_draft < self.block_size <= LARGEST_BLOCK, "drafter.block_size", self.block_size, rule)
         require_at_least(1, "drafter", **{size: getattr(self, size) for size in SIZES if size != "eps"})
@@ -102,6 +102,9 @@ class BlockDrafter(TrainableDrafter):
     settings: BlockSettings
 
     def __init__(self, settings: DrafterSettings, source: Source, vocabulary: Tensor) -> None:
+        own_head = getattr(settings, "own_head", False) or len(vocabulary) < source.sizes.vocabulary
+        own = {"embedding.weight": getattr(settings, "own_embedding", False), "head.weight": own_head}
+        self.borrowed = tuple(name for name, is_own in own.items() if not is_own)
         super().__init__(settings, source, vocabulary)
         settings = self.settings
         sizes = settings.sizes_on(source)
@@ -109,8 +112,6 @@ class BlockDrafter(TrainableDrafter):
         require(self.mask_token < sizes.vocabulary, "drafter.mask_token", self.mask_token, f"below {sizes.vocabulary}")
         settings.mask_token = self.mask_token  # stored, since a fine-tune of the target may have other tokens
         self.causal = tuple(settings.causal or [False] * settings.layers)
-        if settings.own_embedding:
-            self.borrowed = ()
         self.fc = nn.Linear(len(self.taps) * sizes.hidden, sizes.hidden, bias=False)
         self.context_norm = Norm(sizes.hidden, sizes.eps)
         blocks = [_qwen3_layer(settings, sizes, layer) for layer in range(settings.layers)]
@@ -177,7 +178,9 @@ def unused_token(source: Source) -> int:
 
     A row of zeros will not do: every mask would ask the same query, wherever it stands.
     """
-    tokenizer, embedding = source.tokenizer, source.embedding()
+    if (embedding := source.embedding()).is_meta:  # a dry run
+        return 0
+    tokenizer = source.tokenizer
     special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
     candidates = [tokenizer.mask_token_id, len(tokenizer), *sorted(special, reverse=True), *range(len(embedding))]
     usable = (token for token in candidates if token is not None and token < len(embedding))

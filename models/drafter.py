@@ -86,6 +86,10 @@ class Drafter(nn.Module):
     def state_width(self) -> int:
         return 0
 
+    def tables(self) -> list[Tensor]:
+        """The matrices with a row for each token, which Muon does not suit."""
+        return [self.head.weight]
+
     def columns(self) -> Tensor:
         """The head's column of each of the target's tokens, or -1."""
         columns = self.vocabulary.new_full((self.embedding.num_embeddings,), -1)

@@ -28,9 +28,9 @@ def errors(ours, reference):
 def head_loss_errors(head, hidden, teacher):
     """Of the loss, the head's gradient and the states' gradient."""
     weights, inputs = torch.rand(len(hidden)), [head.requires_grad_(), hidden.requires_grad_()]
-    fused = loss.HeadLoss(head, head.detach().bfloat16(), teacher)
+    fused = loss.HeadLoss([head], head.detach().bfloat16(), teacher)
     with torch.autocast("cpu", torch.bfloat16):
-        agrees = fused.add(hidden, torch.arange(len(hidden)), weights)
+        agrees = fused.add(hidden, torch.arange(len(hidden)), weights).best
     logits, teacher_logits = hidden.double() @ head.double().T, teacher.double() @ head.detach().double().T
     plain = F.cross_entropy(logits, teacher_logits.softmax(-1), reduction="none") @ weights.double()
     for row in logits, teacher_logits:

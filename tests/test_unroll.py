@@ -179,18 +179,19 @@ def total_variation(logits, teacher_logits):
     ("chunked", "function"),
     [
         (loss_functions.FusedCrossEntropy(), loss_functions.cross_entropy),
+        (loss_functions.FusedCrossEntropy(0.9), partial(loss_functions.cross_entropy_and_l1, l1=0.9)),
         (loss_functions.AutogradLoss(total_variation), total_variation),
     ],
-    ids=["ours, fused", "a user's"],
+    ids=["ours, fused", "with L1", "a user's"],
 )
 def test_a_chunked_loss_equals_its_plain_form(monkeypatch, chunked, function):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 150)
     torch.manual_seed(0)
     head, hidden = torch.randn(50, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
     teacher_head, teacher, weights = torch.randn(50, 8), torch.randn(11, 8), torch.rand(11)
-    fused = loss.HeadLoss(head, teacher_head, teacher, chunked)
+    fused = loss.HeadLoss([head], teacher_head, teacher, chunked)
     agrees = torch.cat(
-        [fused.add(hidden[part], torch.arange(11)[part], weights[part]) for part in (slice(7), slice(7, 11))]
+        [fused.add(hidden[part], torch.arange(11)[part], weights[part]).best for part in (slice(7), slice(7, 11))]
     )
     logits, teacher_logits = hidden @ head.T, teacher @ teacher_head.T
     plain = (function(logits, teacher_logits) * weights).sum()

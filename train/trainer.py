@@ -7,13 +7,16 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from random import Random
 from time import perf_counter
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
+from foredraft.data.packing import Packed
 from foredraft.inference.speedups.allocator import return_freed_memory
 from foredraft.models.common.hardware import DTYPES
 from foredraft.models.common.progress import progress
@@ -150,6 +153,8 @@ class Trainer:
     def _packed(self, batch: list[int]) -> Any:
         start = perf_counter()
         packed = self.feed.packed(batch)
+        if isinstance(packed, Packed):  # a sample that is a batch by itself still gets other anchors in each epoch
+            packed = replace(packed, seed=Random(repr((self.feed.seed, self.progress.step, batch))).getrandbits(63))
         self.progress.feed_seconds += perf_counter() - start
         return packed
 

@@ -38,6 +38,9 @@ class DSpark(BlockDrafter):
         width = sizes.hidden + settings.markov_rank * settings.confidence_with_markov
         self.confidence_head = nn.Linear(width, 1) if settings.confidence else None
 
+    def tables(self) -> list[Tensor]:
+        return [self.head.weight, self.markov_embedding.weight, self.markov_head.weight]
+
     def markov_bias(self, previous: Tensor) -> Tensor:
         return self.markov_head(self.markov_embedding(previous))
 

@@ -38,6 +38,11 @@ def reach(accepted: Tensor, k: int, decay: float) -> Tensor:
     return accepted.prod(dim=1) * (decay**depth if depth < k else 0.0)
 
 
+def soft_reach(accepted: Tensor, decay: float) -> Tensor:
+    """For a block, whose rows run even if no draft gets to them: each rejection before a row halves its weight."""
+    return ((1 + accepted) / 2).prod(dim=1) * decay ** accepted.shape[1]
+
+
 def sync(accepted: Tensor, steps: int, decay: float) -> Tensor:
     """EAGLE-3's training-time test: a fixed unroll whose weights decay with depth."""
     depth = accepted.shape[1]

@@ -22,10 +22,17 @@ def cross_entropy(logits: Tensor, teacher_logits: Tensor) -> Tensor:
     return F.cross_entropy(logits, teacher_logits.softmax(-1), reduction="none")
 
 
+def cross_entropy_and_l1(logits: Tensor, teacher_logits: Tensor, l1: float) -> Tensor:
+    """DSpark's loss, which has this share of the L1 distance between the two distributions."""
+    distance = (logits.softmax(-1) - teacher_logits.softmax(-1)).abs().sum(-1)
+    return (1 - l1) * cross_entropy(logits, teacher_logits) + l1 * distance
+
+
 class RowLosses(NamedTuple):
     losses: Tensor  # [rows]
     grad_logits: Tensor  # [rows, columns], in float32
     best: Tensor  # [rows]: the drafter's likeliest column
+    overlap: Tensor | None = None  # [rows]: the probability that both distributions share
 
 
 class ChunkLoss(Protocol):
@@ -56,7 +63,10 @@ class AutogradLoss:
 
 
 class FusedCrossEntropy:
-    """`cross_entropy` with its gradient by hand, and with the teacher's softmax taken once for all depths."""
+    """`cross_entropy_and_l1` with its gradient by hand, and with the teacher's softmax taken once for all depths."""
+
+    def __init__(self, l1: float = 0.0) -> None:
+        self.l1 = l1
 
     def soft_labels(self, teacher_logits: Tensor) -> Tensor:
         return teacher_logits.softmax(-1, dtype=torch.float32)
@@ -70,15 +80,23 @@ class FusedCrossEntropy:
         del logits, soft_labels  # each is as large as the chunk
         losses = -(teacher_probs * log_probs).sum(-1)
         best = argmax(log_probs)
-        grad_logits = log_probs.exp_().sub_(teacher_probs)
-        return RowLosses(losses, grad_logits, best)
+        probs = log_probs.exp_()
+        if not self.l1:
+            return RowLosses(losses, probs.sub_(teacher_probs), best)
+        difference = teacher_probs.neg_().add_(probs)
+        signed_probs = difference.sign()
+        distance = torch.linalg.vecdot(signed_probs, difference)
+        signed_probs.mul_(probs)
+        grad_distance = signed_probs.addcmul_(probs, signed_probs.sum(-1, keepdim=True), value=-1)
+        overlap = (1 - distance / 2).clamp_(0, 1)
+        return RowLosses(losses.lerp_(distance, self.l1), difference.lerp_(grad_distance, self.l1), best, overlap)
 
 
 FUSED_CROSS_ENTROPY = FusedCrossEntropy()
 
 
-def make_loss(plugin: dict[str, Any] | None) -> ChunkLoss:
-    return FUSED_CROSS_ENTROPY if plugin is None else AutogradLoss(bind(plugin, "loss"))
+def make_loss(plugin: dict[str, Any] | None, l1: float = 0.0) -> ChunkLoss:
+    return FusedCrossEntropy(l1) if plugin is None else AutogradLoss(bind(plugin, "loss"))
 
 
 def check_loss(plugin: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Attention to a run of depth-0 rows, from a query's `first` to its `last`. Both ascend.
+"""Attention to a run of depth-0 rows, from a query's `first` to its `last`, which ascends.
 
 Keys and values are [rows, kv_heads, head_dim], and scaled queries [queries, kv_heads, group, head_dim]. Beside the
 output comes its LSE, the log-sum-exp of the scores, by which it can be merged with attention to other rows.
@@ -39,7 +39,8 @@ class PlainPrefix:
         for sample_start, sample_end in pairwise(sample_starts):
             for start in range(sample_start, sample_end, self.tile_queries):
                 end = min(start + self.tile_queries, sample_end)
-                tiles.append((slice(start * group, end * group), slice(first_keys[start], last_keys[end - 1] + 1)))
+                keys = slice(min(first_keys[start:end]), last_keys[end - 1] + 1)
+                tiles.append((slice(start * group, end * group), keys))
         # The query heads of one KV head become further rows.
         folded = q.transpose(0, 1).flatten(1, 2)
         bounds = bounds.repeat_interleave(group, 1)[..., None]
@@ -110,7 +111,7 @@ class FlexPrefix:
         padding = queries.shape[2] - len(q)
         first, last = (torch.cat([rows, rows[-1:].expand(padding)]) for rows in (first, last))
         # Rows ascend, so a block of queries sees one run of blocks of keys.
-        first_block, last_block = first[::BLOCK] // BLOCK, last[BLOCK - 1 :: BLOCK] // BLOCK
+        first_block, last_block = first.view(-1, BLOCK).amin(1) // BLOCK, last[BLOCK - 1 :: BLOCK] // BLOCK
         blocks = self.keys.shape[2] // BLOCK
         kv_num_blocks = last_block - first_block + 1
         kv_indices = (first_block[:, None] + torch.arange(blocks, device=q.device)) % blocks

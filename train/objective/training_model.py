@@ -1,8 +1,10 @@
-"""The one place that chooses how a drafter is trained. Every drafter so far is recurrent, and so is unrolled."""
+"""The one place that chooses how a drafter is trained."""
 
+from foredraft.models.block_drafter import BlockDrafter
 from foredraft.models.common.hardware import DTYPES
 from foredraft.models.drafter import TrainableDrafter
 from foredraft.train.feed import Order
+from foredraft.train.objective.blocks import BlockTraining
 from foredraft.train.objective.depth_weights import make_objective
 from foredraft.train.objective.interface import TrainingModel
 from foredraft.train.objective.loss_functions import make_loss
@@ -19,5 +21,7 @@ def make_training_model(
     teacher_head = source.head()[drafter.vocabulary].to(dtype)
     loss_vocabulary = None if settings.joint else objective.vocabulary  # the target's own head learns whole
     frequent = feed.frequent_tokens(source.sizes.vocabulary, loss_vocabulary, drafter.vocabulary)
-    depth_weights, loss = make_objective(objective, k), make_loss(objective.loss)
+    if isinstance(drafter, BlockDrafter):
+        return BlockTraining(drafter, objective, k, teacher_head, frequent)
+    depth_weights, loss = make_objective(objective, k), make_loss(objective.loss, objective.l1 or 0.0)
     return Unroll(drafter, depth_weights, teacher_head, objective.chain_stride, frequent, loss)

@@ -1,7 +1,7 @@
 """The training forward of a recurrent drafter: a chain starts at every anchor and runs on the drafter's own states."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from foredraft.data.packing import Packed
 from foredraft.inference.speedups.fused_backward import fused_backward
@@ -9,18 +9,14 @@ from foredraft.models.drafter import Step, TrainableDrafter
 from foredraft.train.objective.chain_attention import Chains, pad_chains
 from foredraft.train.objective.depth_weights import Objective
 from foredraft.train.objective.interface import BatchSums
-from foredraft.train.objective.loss import HeadLoss, scored_columns
+from foredraft.train.objective.loss import Distillation
 from foredraft.train.objective.loss_functions import FUSED_CROSS_ENTROPY, ChunkLoss
 
 THINNED_DEPTH = 2
 
 
-class Unroll(nn.Module):
+class Unroll(Distillation):
     """The `TrainingModel` of drafters that take one row a depth."""
-
-    teacher_head: Tensor
-    columns: Tensor
-    frequent: Tensor | None
 
     def __init__(
         self,
@@ -31,23 +27,15 @@ class Unroll(nn.Module):
         frequent: Tensor | None = None,
         loss: ChunkLoss = FUSED_CROSS_ENTROPY,
     ) -> None:
-        """`teacher_head` holds the target's head for the draft vocabulary, in the dtype to compute in.
-
-        From `THINNED_DEPTH` on, only every `stride`-th chain goes on, and counts for those that do not.
-        Given the ids of `frequent` tokens, the loss runs over only those and the batch's own labels.
-        """
-        super().__init__()
-        self.drafter, self.objective, self.stride, self.loss = drafter, objective, stride, loss
-        self.register_buffer("teacher_head", teacher_head, persistent=False)
-        self.register_buffer("columns", drafter.columns(), persistent=False)
-        mask = None if frequent is None else torch.isin(drafter.vocabulary, frequent)
-        self.register_buffer("frequent", None if mask is None or mask.all() else mask, persistent=False)
+        """From `THINNED_DEPTH` on, only every `stride`-th chain goes on, and counts for those that do not."""
+        super().__init__(drafter, teacher_head, frequent, loss)
+        self.objective, self.stride = objective, stride
 
     def forward(self, packed: Packed) -> BatchSums:
         device, dtype = packed.taps.device, self.teacher_head.dtype
         chains = Chains(packed, len(self.drafter.stack.blocks))
         labels = self.columns[packed.labels]
-        loss = self._head_loss(packed, labels)
+        loss = self.head_loss(packed, labels)
         accepted = torch.ones(len(packed.anchors), 0, device=device)  # [chains, depths so far]
         weights = self.objective(accepted)
         passes = len(packed.anchors)
@@ -58,7 +46,7 @@ class Unroll(nn.Module):
                 rows = chains.anchors + chains.depth
                 draftable = labels[rows] >= 0  # a token outside the draft vocabulary is a sure rejection
                 teacher_rows = torch.searchsorted(packed.anchors, rows)
-                agrees = loss.add(step.hidden[0], teacher_rows, weights * draftable) & draftable
+                agrees = loss.add(step.hidden[0], teacher_rows, weights * draftable).best & draftable
                 accepted = torch.cat([accepted, agrees[:, None]], dim=1)
                 if chains.depth == 0:
                     first_accepted = agrees.sum()
@@ -72,11 +60,6 @@ class Unroll(nn.Module):
                 accepted = accepted[living]
                 chains.deepen(living)
                 step = self._next_step(chains, step.state.index_select(1, living), agrees[living])
-
-    def _head_loss(self, packed: Packed, labels: Tensor) -> HeadLoss:
-        scored = slice(None) if self.frequent is None else scored_columns(self.frequent, labels[packed.anchors])
-        head, teacher_head = self.drafter.head.weight[scored], self.teacher_head[scored]
-        return HeadLoss(head, teacher_head, packed.teacher[packed.anchors], self.loss)
 
     def _first_step(self, packed: Packed, chains: Chains) -> Step:
         # A prompt's rows only give keys and values, so a drafter without attention skips them.

@@ -16,20 +16,21 @@ WARM_UP = 0.03
 
 
 def make_optimizers(drafter: Drafter, settings: TrainSettings, target: Iterable[nn.Parameter] = ()) -> list[Optimizer]:
-    """Muon takes the matrices but the head. Its steps are scaled to AdamW's, so one rate serves both.
+    """Muon takes the matrices but the tables. Its steps are scaled to AdamW's, so one rate serves both.
 
     `target` are the parameters of a target that learns too, by AdamW at a rate of its own.
     """
     shared = dict.fromkeys(target)
     trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad and parameter not in shared]
     vectors = [parameter for parameter in trainable if parameter.ndim < 2]
-    head = [parameter for parameter in trainable if parameter is drafter.head.weight]
+    tables = dict.fromkeys(drafter.tables())
+    by_token = [parameter for parameter in trainable if parameter in tables]
     experts = [parameter for parameter in trainable if parameter.ndim > 2]
-    matrices = [parameter for parameter in trainable if parameter.ndim == 2 and parameter is not drafter.head.weight]
+    matrices = [parameter for parameter in trainable if parameter.ndim == 2 and parameter not in tables]
     muon = settings.optimizer == "muon"
     rate, decay = settings.peak_rate, settings.weight_decay
     groups: list[dict] = [
-        {"params": head + experts + ([] if muon else matrices)},
+        {"params": by_token + experts + ([] if muon else matrices)},
         {"params": vectors, "weight_decay": 0.0},
         {"params": list(shared), "weight_decay": 0.0, "rate_scale": settings.target_learning_rate / rate},
     ]

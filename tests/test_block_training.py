@@ -1,0 +1,80 @@
+"""Training a block drafter, against live drafting and against the published loss written out."""
+
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from test_unroll import SAMPLES, gradients, packed
+
+from foredraft.models.drafter import drafter_class, drafter_settings
+from foredraft.train.objective import blocks, chain_attention, prefix_attention
+from foredraft.train.settings import ObjectiveSettings
+
+K = 3
+
+
+def block_drafter(source, kind, tokens=None, **settings):
+    torch.manual_seed(1)
+    settings = {"block_size": K + (kind == "dflash")} | ({"markov_rank": 8} if kind == "dspark" else {}) | settings
+    vocabulary = torch.tensor(tokens or range(source.sizes.vocabulary))
+    drafter = drafter_class(kind)(drafter_settings(kind, **settings), source, vocabulary)
+    for name, parameter in drafter.named_parameters():
+        if parameter.ndim == 2 and name not in ("embedding.weight", "head.weight"):
+            parameter.data.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
+    drafter.profile = tiny.PROFILE
+    return tiny.randomize_gains(drafter).to(tiny.DEVICE)
+
+
+def training(drafter, name, **settings):
+    teacher_head = drafter.source.head()[drafter.vocabulary.cpu()]
+    return blocks.BlockTraining(drafter, ObjectiveSettings(name, **settings), K, teacher_head).to(tiny.DEVICE)
+
+
+def test_sync_is_the_published_loss(source, verifier):
+    drafter = block_drafter(source, "dspark", own_head=True)
+    rows = packed(verifier, drafter, SAMPLES)
+    hidden = blocks.Backbone(drafter, rows).run(blocks.fresh_groups(drafter, rows, rows.anchors))
+    plain = 0
+    for anchor, block in zip(rows.anchors.tolist(), hidden, strict=True):
+        for depth, state in enumerate(block[: rows.room[anchor] + 1]):
+            previous, teacher = rows.tokens[anchor + depth], rows.teacher[anchor + depth] @ source.head().to(state).T
+            logits = drafter.head(state) + drafter.markov_bias(previous)
+            distance = (logits.softmax(-1) - teacher.softmax(-1)).abs().sum()
+            confidence = F.binary_cross_entropy_with_logits(
+                drafter.confidence(state, previous), 1 - distance.detach() / 2
+            )
+            plain += 0.8**depth * (0.1 * F.cross_entropy(logits, teacher.softmax(-1)) + 0.9 * distance + confidence)
+    ours = training(drafter, "sync")(rows).loss
+    torch.testing.assert_close(*((each, gradients(drafter, each)) for each in (ours, plain)), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dspark"])
+def test_packing_padding_and_recomputing_change_neither_loss_nor_gradients(source, verifier, monkeypatch, kind):
+    drafter = block_drafter(source, kind, list(range(3, 20)), windows=[0, 6])
+    model = training(drafter, "ssd", stride=1)
+    monkeypatch.setattr(blocks, "KEPT_PASSES", 999)
+    apart = sum(model(packed(verifier, drafter, [sample])).loss for sample in SAMPLES)
+    monkeypatch.setattr(prefix_attention, "QUERIES", 5)
+    monkeypatch.setattr(chain_attention, "GRANULE", 1)
+    monkeypatch.setattr(blocks, "KEPT_PASSES", 1)
+    together = model(packed(verifier, drafter, SAMPLES)).loss
+    torch.testing.assert_close(*((each, gradients(drafter, each)) for each in (together, apart)), atol=1e-3, rtol=1e-3)
+
+
+def test_sampled_anchors_count_for_all_and_reach_each_equally_often(source, verifier):
+    rows = packed(verifier, block_drafter(source, "dflash"), SAMPLES)
+    total = torch.zeros(len(rows.tokens), device=tiny.DEVICE)
+    for seed in range(300):
+        anchors, counts = blocks.sample_anchors(replace(rows, seed=seed), most=3, stride=2)
+        assert counts.tolist() == pytest.approx([13 / 3] * 3 + [3 / 2] * 2 + [1]) and anchors.diff().min() > 0
+        total[anchors] += counts / 300
+    assert total[rows.anchors].tolist() == pytest.approx([1] * len(rows.anchors), abs=0.3)
+
+
+def test_a_users_loss_takes_the_place_of_ours(source, verifier):
+    drafter = block_drafter(source, "dspark", confidence=False)
+    rows = packed(verifier, drafter, SAMPLES)
+    theirs = training(drafter, "ssd", loss={"_target_": "test_unroll.total_variation"})(rows).loss
+    torch.testing.assert_close(2 * theirs, training(drafter, "ssd", l1=1.0)(rows).loss)
