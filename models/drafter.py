@@ -41,6 +41,8 @@ class Profile:
     lookup_acceptance: float  # the acceptance of the fast fallback's n-gram drafts
     copying_acceptance: tuple[float, ...] = ()  # of drafts that copy, by position
     mixture: Mixture = Mixture()
+    staleness: float = 0.0  # block drafters only: the share of that acceptance which a hit's draft loses,
+    blindness: float = 0.0  # and the share of the rest that a blind block loses
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> "Profile":
