@@ -13,7 +13,6 @@ from foredraft.inference.replay import Recording
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speedups.apply import speed_up
 from foredraft.models.drafter import ASSUMED_PROFILE, Profile, TrainableDrafter
-from foredraft.models.targets.fused import weight_bytes
 from foredraft.train.feed import Feed
 
 
@@ -49,7 +48,7 @@ def validation_figures(fitted: Fitted, drafter: TrainableDrafter, k: int) -> dic
 def pass_cost(drafter: TrainableDrafter) -> float:
     """A pass of the drafter, in passes of the target. By weight counts, so that a run's choice is repeatable."""
     weights = sum(weight.numel() for weight in drafter.parameters()) - drafter.embedding.weight.numel()
-    return weights / (weight_bytes(drafter.source, torch.float32) / torch.float32.itemsize)
+    return weights / drafter.source.parameters
 
 
 def projected_speedup(tokens: float, hits: float, k: int, cost: float) -> float:
