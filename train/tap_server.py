@@ -21,6 +21,7 @@ from foredraft.data.settings import ServerSettings
 from foredraft.data.states import States
 from foredraft.models.errors import MALFORMED, ForedraftError, first_line
 from foredraft.models.source import Source
+from foredraft.models.targets.architecture import text_decoder
 
 TOP_TOKENS = 16  # whose log-probabilities are held to those that follow from the last state
 LOGIT_TOLERANCE = 0.03  # of the largest of those logits: eight roundings of bfloat16
@@ -160,10 +161,8 @@ def check_servable(source: Source) -> None:
 
 def load_final_norm(source: Source) -> nn.Module:
     """The family's own module, in float32: families differ in how they centre and scale."""
-    first_layer = source.decoder_layers[0]
-    lists = {name: module for name, module in source.skeleton.named_modules() if first_layer in module.children()}
-    decoder = source.skeleton.get_submodule(next(iter(lists)).rpartition(".")[0])
-    norms = {name: child for name, child in decoder.named_children() if "Norm" in type(child).__name__}
+    children = text_decoder(source.skeleton).named_children()
+    norms = {name: child for name, child in children if "Norm" in type(child).__name__}
     if not norms:
         raise ForedraftError(f"{source.label} has no final norm to apply to vLLM's states: set train.server.url=null")
     empty = norms.get("norm", list(norms.values())[-1])

@@ -1,6 +1,8 @@
 """Validation is real SSD, replayed on held-out answers."""
 
 import copy
+import shlex
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from foredraft.inference.replay import Recording
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speedups.apply import speed_up
 from foredraft.models.drafter import ASSUMED_PROFILE, Profile, TrainableDrafter
+from foredraft.models.formats.weights import Weights
 from foredraft.train.feed import Feed
 
 
@@ -43,6 +46,17 @@ def validation_figures(fitted: Fitted, drafter: TrainableDrafter, k: int) -> dic
         "projected_speedup": projected_speedup(tokens, hits or 0.0, k, pass_cost(drafter)),
         "drafter_alone": tokens_per_round(fitted.alone),
     }
+
+
+def describe_validation(checkpoint: Path) -> str:
+    """What stands in for the results of a run that cannot decode with its target."""
+    figures = Weights(str(checkpoint)).notes()["figures"]
+    return (
+        f"Replayed on validation answers: {figures['tokens_per_round']:.2f} tokens a round under ssd, "
+        f"hit rate {figures['hit_rate'] or 0:.2f}, projected speed-up {figures['projected_speedup']:.2f}x.\n"
+        "Skipped: measuring speeds, and the report. "
+        f"Where the target fits, run: foredraft evaluate checkpoint={shlex.quote(str(checkpoint))}"
+    )
 
 
 def pass_cost(drafter: TrainableDrafter) -> float:
