@@ -1,15 +1,21 @@
 """Training a block drafter, against live drafting and against the published loss written out."""
 
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from test_unroll import SAMPLES, gradients, packed
+from test_unroll import SAMPLES, gradients, packed, unroll
 
 from foredraft.models.drafter import drafter_class, drafter_settings
+from foredraft.models.targets.architecture import LogitTransform
 from foredraft.train.objective import blocks, chain_attention, prefix_attention
+from foredraft.train.objective.block_attention import Backbone
+from foredraft.train.objective.depth_weights import sync
+from foredraft.train.objective.loss_functions import AutogradLoss, cross_entropy
 from foredraft.train.settings import ObjectiveSettings
 
 K = 3
@@ -32,10 +38,15 @@ def training(drafter, name, **settings):
     return blocks.BlockTraining(drafter, ObjectiveSettings(name, **settings), K, teacher_head).to(tiny.DEVICE)
 
 
+def backbone(drafter, rows):
+    """Called as a module, it leaves the gradients to plain autograd."""
+    return Backbone(drafter, rows, SimpleNamespace(stand_in=lambda tensor: tensor))
+
+
 def test_sync_is_the_published_loss(source, verifier):
     drafter = block_drafter(source, "dspark", own_head=True)
     rows = packed(verifier, drafter, SAMPLES)
-    hidden = blocks.Backbone(drafter, rows).run(blocks.fresh_groups(drafter, rows, rows.anchors))
+    hidden = backbone(drafter, rows)(blocks.fresh_groups(drafter, rows, rows.anchors))
     plain = 0
     for anchor, block in zip(rows.anchors.tolist(), hidden, strict=True):
         for depth, state in enumerate(block[: rows.room[anchor] + 1]):
@@ -51,14 +62,12 @@ def test_sync_is_the_published_loss(source, verifier):
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dspark"])
-def test_packing_padding_and_recomputing_change_neither_loss_nor_gradients(source, verifier, monkeypatch, kind):
+def test_packing_and_padding_change_neither_loss_nor_gradients(source, verifier, monkeypatch, kind):
     drafter = block_drafter(source, kind, list(range(3, 20)), windows=[0, 6])
     model = training(drafter, "ssd", stride=1)
-    monkeypatch.setattr(blocks, "KEPT_PASSES", 999)
     apart = sum(model(packed(verifier, drafter, [sample])).loss for sample in SAMPLES)
     monkeypatch.setattr(prefix_attention, "QUERIES", 5)
     monkeypatch.setattr(chain_attention, "GRANULE", 1)
-    monkeypatch.setattr(blocks, "KEPT_PASSES", 1)
     together = model(packed(verifier, drafter, SAMPLES)).loss
     torch.testing.assert_close(*((each, gradients(drafter, each)) for each in (together, apart)), atol=1e-3, rtol=1e-3)
 
@@ -78,3 +87,17 @@ def test_a_users_loss_takes_the_place_of_ours(source, verifier):
     rows = packed(verifier, drafter, SAMPLES)
     theirs = training(drafter, "ssd", loss={"_target_": "test_unroll.total_variation"})(rows).loss
     torch.testing.assert_close(2 * theirs, training(drafter, "ssd", l1=1.0)(rows).loss)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_the_teacher_is_the_targets_own_distribution_after_its_scale_and_cap(source, verifier, monkeypatch, kind):
+    transform, seen = LogitTransform(0.5, 2.0, torch.randn(source.sizes.vocabulary)), []
+    monkeypatch.setitem(vars(source), "logit_transform", transform)
+    kept = list(range(3, 20))
+    drafter = tiny.make_drafter(source, kept) if kind == "eagle3" else block_drafter(source, kind, kept)
+    model = unroll(drafter, partial(sync, steps=1, decay=1.0)) if kind == "eagle3" else training(drafter, "sync")
+    model.loss = AutogradLoss(lambda logits, teacher: seen.append(teacher) or cross_entropy(logits, teacher))
+    rows = packed(verifier, drafter, SAMPLES)
+    model(rows)
+    first = rows.teacher[rows.anchors[0]].cpu() @ source.head().T
+    torch.testing.assert_close(seen[0][0].cpu(), transform(first)[kept])

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
 
 from foredraft.data.packing import Packed
 from foredraft.models.block_drafter import BlockDrafter
 from foredraft.train.objective.chain_attention import pad_chains
+from foredraft.train.objective.loss import EarlyGradients
 from foredraft.train.objective.prefix_attention import FlexPrefix, PlainPrefix, flex_suits
 
 Prefix = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -24,20 +26,30 @@ class Groups(NamedTuple):
     present: Tensor  # [groups, width]: spines differ in length
     visible: Tensor  # [width, width]: which rows each row sees
 
-    def split(self, size: int) -> list["Groups"]:
-        parts = (tensor.split(size) for tensor in (self.anchors, self.tokens, self.offsets, self.present))
-        return [Groups(*part, self.visible) for part in zip(*parts, strict=True)]
 
+class Backbone(nn.Module):
+    """Runs groups on one batch's context, whose keys and values they all share. Gradients go to `gradients`."""
 
-def context_prefixes(drafter: BlockDrafter, packed: Packed) -> list[Prefix]:
-    """Each layer's attention to the context, whose keys and values all groups share."""
-    prefixes: list[Prefix] = []
-    for keys, values in drafter.context_kv(packed.taps[None], packed.positions[None]):
-        dtype = _compute_dtype(values)
-        keys, values = keys[0].to(dtype), values[0].to(dtype)
-        prefix_class = FlexPrefix if flex_suits(keys) else PlainPrefix
-        prefixes.append(prefix_class(packed, keys, values))
-    return prefixes
+    def __init__(self, drafter: BlockDrafter, packed: Packed, gradients: EarlyGradients) -> None:
+        super().__init__()
+        self.drafter, self.packed, self.passes = drafter, packed, 0
+        self.context_kv = [
+            [gradients.stand_in(x[0].to(_compute_dtype(values))) for x in (keys, values)]
+            for keys, values in drafter.context_kv(packed.taps[None], packed.positions[None])
+        ]
+        layers = drafter.stack.named_parameters(prefix="drafter.stack")
+        self.stand_ins = {name: gradients.stand_in(parameter) for name, parameter in layers}
+
+    def run(self, groups: Groups) -> Tensor:
+        """The normed last states, [groups, width, hidden]."""
+        return functional_call(self, self.stand_ins, (groups,), tie_weights=False)
+
+    def forward(self, groups: Groups) -> Tensor:
+        prefix_class = FlexPrefix if flex_suits(self.context_kv[0][0]) else PlainPrefix
+        prefixes = [prefix_class(self.packed, keys, values) for keys, values in self.context_kv]
+        context = GroupContext(self.packed, groups, prefixes, self.drafter.causal)
+        self.passes += len(context.slots)
+        return context.by_group(self.drafter.run(context.tokens, context)[0])
 
 
 def _compute_dtype(values: Tensor) -> torch.dtype:

@@ -1,22 +1,22 @@
-"""The training forward of a block drafter: blocks start at sampled anchors, and all of them run at once."""
+"""The training forward of a block drafter: blocks start at sampled anchors."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from foredraft.data.packing import Packed
 from foredraft.inference.speedups.fused_backward import fused_backward
 from foredraft.models.block_drafter import BlockDrafter
 from foredraft.models.drafters.dspark import DSpark
-from foredraft.train.objective.block_attention import GroupContext, Groups, context_prefixes
-from foredraft.train.objective.chain_attention import KEPT_PASSES, pad_chains
+from foredraft.train.objective.block_attention import Backbone, Groups
+from foredraft.train.objective.chain_attention import pad_chains
 from foredraft.train.objective.depth_weights import Objective, make_objective, soft_reach, sync
 from foredraft.train.objective.interface import BatchSums
-from foredraft.train.objective.loss import Distillation
+from foredraft.train.objective.loss import Distillation, EarlyGradients
 from foredraft.train.objective.loss_functions import make_loss
 from foredraft.train.settings import ObjectiveSettings
 
@@ -29,6 +29,9 @@ class BlockTraining(Distillation):
 
     Every objective trains the fresh block at each sampled anchor. `ssd` then plays the round on: the drafts that the
     target accepts become a spine, and a blind block and a guessed block start at the bonus token after it.
+
+    Blocks do not depend on each other, so they run in parts, and each part's backward pass follows at once. Only one
+    part's activations are ever held, and nothing is computed twice.
     """
 
     drafter: BlockDrafter
@@ -48,21 +51,29 @@ class BlockTraining(Distillation):
         self.objective = block_objective(settings, k, drafter.settings.drafts)
 
     def forward(self, packed: Packed) -> BatchSums:
-        dtype = self.teacher_head.dtype
-        anchors, counts = pad_chains(*sample_anchors(packed, self.settings.anchors, self.settings.chain_stride))
-        scorer = _Scorer(self, packed)
-        with torch.autocast(anchors.device.type, dtype, enabled=dtype != torch.float32):
-            backbone = Backbone(self.drafter, packed)
-            fresh = backbone.run(fresh_groups(self.drafter, packed, anchors))
-            accepted = scorer.add_block(fresh, anchors, counts)
+        dtype, block_size = self.teacher_head.dtype, self.drafter.settings.block_size
+        anchors, counts = sample_anchors(packed, self.settings.anchors, self.settings.chain_stride)
+        gradients = EarlyGradients()
+        scorer = _Scorer(self, packed, gradients)
+        with torch.autocast(anchors.device.type, dtype, enabled=dtype != torch.float32), fused_backward(self.drafter):
+            backbone = Backbone(self.drafter, packed, gradients)
+            parts = _parts(packed, len(anchors) * block_size, anchors, counts)
+            accepted = torch.cat([self._fresh(backbone, scorer, *part) for part in parts])
             if self.settings.name == "ssd":
                 lengths = accepted[:, : self.k].cumprod(dim=1).sum(dim=1).long()
-                self._add_stale(backbone, scorer, anchors, lengths, counts)
-        return BatchSums(scorer.total(), (accepted[:, 0] * counts).sum(), counts.new_tensor(backbone.passes))
+                rows = int(lengths.sum()) + len(anchors) * (1 + 2 * block_size)
+                for part in _parts(packed, rows, anchors, counts, lengths):
+                    self._stale(backbone, scorer, *part)
+        loss = scorer.total() + gradients.attach()
+        return BatchSums(loss, (accepted[:, 0] * counts).sum(), counts.new_tensor(backbone.passes))
 
-    def _add_stale(
-        self, backbone: "Backbone", scorer: "_Scorer", anchors: Tensor, accepted: Tensor, counts: Tensor
-    ) -> None:
+    def _fresh(self, backbone: Backbone, scorer: "_Scorer", anchors: Tensor, counts: Tensor) -> Tensor:
+        hidden = backbone.run(fresh_groups(self.drafter, scorer.packed, anchors))
+        accepted = scorer.add_block(hidden, anchors, counts)
+        scorer.backward()
+        return accepted
+
+    def _stale(self, backbone: Backbone, scorer: "_Scorer", anchors: Tensor, counts: Tensor, accepted: Tensor) -> None:
         """`accepted` is the number of each fresh block's drafts that the target accepts."""
         packed, settings = scorer.packed, self.drafter.settings
         groups = stale_groups(self.drafter, packed, anchors, accepted, self.k)
@@ -77,6 +88,13 @@ class BlockTraining(Distillation):
             scorer.add_rows(blind[:, 0], _ahead(packed, anchors, accepted), weights)
         starts, counts = _ahead(packed, anchors, accepted + 1), counts * (accepted < room)
         scorer.add_block(torch.cat([blind, guessed]), starts.repeat(2), counts.repeat(2))
+        scorer.backward()
+
+
+def _parts(packed: Packed, rows: int, *by_anchor: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Equal parts of anchors that take `rows` in all. None has many more rows than the batch has tokens."""
+    parts = min(math.ceil(rows / len(packed.tokens)), len(by_anchor[0]))
+    return zip(*(tensor.tensor_split(parts) for tensor in by_anchor), strict=True)
 
 
 def block_objective(settings: ObjectiveSettings, k: int, drafts: int) -> Objective:
@@ -137,45 +155,23 @@ def _ahead(packed: Packed, rows: Tensor, distance: Tensor | int) -> Tensor:
     return rows + packed.room[rows].minimum(torch.as_tensor(distance, device=rows.device))
 
 
-class Backbone:
-    """Runs groups on one batch's context. As in the unroll, rows beyond `KEPT_PASSES` an anchor are recomputed."""
-
-    def __init__(self, drafter: BlockDrafter, packed: Packed) -> None:
-        self.drafter, self.packed = drafter, packed
-        with fused_backward(drafter):
-            self.prefixes = context_prefixes(drafter, packed)
-        self.passes = 0
-
-    def run(self, groups: Groups) -> Tensor:
-        """[groups, width, hidden]. A part has about as many rows as the batch has tokens."""
-        rows = int(groups.present.sum())
-        parts = math.ceil(rows / len(self.packed.tokens))
-        return torch.cat([self._run_part(part) for part in groups.split(math.ceil(len(groups.anchors) / parts))])
-
-    def _run_part(self, groups: Groups) -> Tensor:
-        context = GroupContext(self.packed, groups, self.prefixes, self.drafter.causal)
-        self.passes += len(context.slots)
-        if self.passes <= KEPT_PASSES * len(self.packed.anchors):
-            return self._layers(context)
-        return checkpoint(self._layers, context, use_reentrant=False)
-
-    def _layers(self, context: GroupContext) -> Tensor:
-        with fused_backward(self.drafter):
-            return context.by_group(self.drafter.run(context.tokens, context)[0])
-
-
 class _Scorer:
     """Sums the losses of one batch. The Markov head is teacher-forced: it reads the answer's token."""
 
-    def __init__(self, model: BlockTraining, packed: Packed) -> None:
+    def __init__(self, model: BlockTraining, packed: Packed, gradients: EarlyGradients) -> None:
         self.packed, self.drafter, self.objective = packed, model.drafter, model.objective
         self.published = model.settings.name == "sync"
         self.labels = model.columns[packed.labels]
-        self.dspark = model.drafter if isinstance(model.drafter, DSpark) else None
-        markov_head = [self.dspark.markov_head.weight] if self.dspark else []
+        self.markov_embeds: Tensor | None = None
+        self.confidence_head: list[Tensor] = []  # its weight and bias
+        markov_head = []
+        if isinstance(drafter := model.drafter, DSpark):
+            # Looked up once, since each lookup makes a gradient as large as the table.
+            self.markov_embeds = gradients.stand_in(drafter.markov_embedding(packed.tokens))
+            markov_head = [drafter.markov_head.weight]
+            if drafter.confidence_head:
+                self.confidence_head = [gradients.stand_in(tensor) for tensor in drafter.confidence_head.parameters()]
         self.loss = model.head_loss(packed, self.labels, *markov_head)
-        if self.dspark:  # looked up once, since each lookup makes a gradient as large as the table
-            self.markov_embeds = self.dspark.markov_embedding(packed.tokens)
         self.confidence_loss = torch.zeros((), device=packed.tokens.device)
 
     def add_block(self, hidden: Tensor, starts: Tensor, counts: Tensor) -> Tensor:
@@ -198,17 +194,26 @@ class _Scorer:
             return agrees
         living, weights = pad_chains(living, weights[living])
         hidden, rows = hidden.index_select(0, living), rows[living]
-        if self.dspark:
+        if self.markov_embeds is not None:
             hidden = torch.cat([hidden, self.markov_embeds.index_select(0, rows)], dim=-1)
         draftable = self.labels[rows] >= 0  # a token outside the draft vocabulary is a sure rejection
         best, overlap = self.loss.add(hidden, torch.searchsorted(self.packed.anchors, rows), weights * draftable)
-        if drafted and self.dspark and (head := self.dspark.confidence_head):
+        if drafted and self.confidence_head:
             # As published it learns the acceptance at temperature 1. Otherwise it learns the greedy one.
             acceptance = (overlap if self.published else best.float()) * draftable
-            log_odds = head(hidden[:, : head.in_features])[:, 0].float()
+            weight, bias = self.confidence_head
+            log_odds = F.linear(hidden[:, : weight.shape[1]], weight, bias)[:, 0].float()
             losses = F.binary_cross_entropy_with_logits(log_odds, acceptance, reduction="none")
             self.confidence_loss = self.confidence_loss + (losses * weights).sum()
         return agrees.index_put_((living,), best & draftable)
+
+    def backward(self) -> None:
+        """Of the rows added since the last call."""
+        loss = self.loss.take_surrogate() + self.confidence_loss
+        self.confidence_loss = self.confidence_loss.detach()
+        if loss.requires_grad:
+            with torch.autocast(loss.device.type, enabled=False):
+                loss.backward()
 
     def total(self) -> Tensor:
         return self.loss.total() + self.confidence_loss

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from foredraft.data.packing import Packed
 from foredraft.inference.sampling import argmax
 from foredraft.models.drafter import TrainableDrafter
+from foredraft.models.targets.architecture import LogitTransform
 from foredraft.train.objective.loss_functions import FUSED_CROSS_ENTROPY, ChunkLoss
 
 CHUNK_LOGITS = {"cpu": 2**22}  # about what its cache holds
 LARGE_CHUNK_LOGITS = 2**25
 COLUMNS_GRANULE = 256
+NO_TRANSFORM = LogitTransform()
 
 
 def scored_columns(frequent: Tensor, labels: Tensor) -> Tensor:
@@ -42,6 +44,7 @@ class Distillation(nn.Module):
         """
         super().__init__()
         self.drafter, self.loss = drafter, loss
+        self.transform = drafter.source.logit_transform.select(drafter.vocabulary)
         self.register_buffer("teacher_head", teacher_head, persistent=False)
         self.register_buffer("columns", drafter.columns(), persistent=False)
         mask = None if frequent is None else torch.isin(drafter.vocabulary, frequent)
@@ -51,7 +54,8 @@ class Distillation(nn.Module):
         """`labels` are the columns of the batch's. The loss's positions count the batch's anchors."""
         scored = slice(None) if self.frequent is None else scored_columns(self.frequent, labels[packed.anchors])
         heads = [head[scored] for head in (self.drafter.head.weight, *further_heads)]
-        return HeadLoss(heads, self.teacher_head[scored], packed.teacher[packed.anchors], self.loss)
+        transform = self.transform.select(scored)
+        return HeadLoss(heads, self.teacher_head[scored], packed.teacher[packed.anchors], self.loss, transform)
 
 
 class Agreement(NamedTuple):
@@ -65,12 +69,18 @@ class HeadLoss:
     """Sums over any number of `add` calls. Each computes its gradients at once, and `total` attaches them."""
 
     def __init__(
-        self, heads: list[Tensor], teacher_head: Tensor, teacher: Tensor, loss: ChunkLoss = FUSED_CROSS_ENTROPY
+        self,
+        heads: list[Tensor],
+        teacher_head: Tensor,
+        teacher: Tensor,
+        loss: ChunkLoss = FUSED_CROSS_ENTROPY,
+        transform: LogitTransform = NO_TRANSFORM,
     ) -> None:
         """All heads are [columns, width]. Products are in the dtype of the teacher's head, the rest in float32.
 
         The logits of the drafter's `heads` add up, and a row holds their inputs side by side.
         Every depth learns from the same positions, so their soft labels are made once, from the states `teacher`.
+        Only the teacher's logits go through `transform`: no runtime applies it to a drafter's.
         """
         self.loss, self.dtype = loss, teacher_head.dtype
         head, self.heads = heads[0], heads
@@ -84,7 +94,7 @@ class HeadLoss:
         self.chunk_rows = max(1, self.chunk_size // len(head))
         self.soft_labels = teacher_head.new_empty(len(teacher), len(head))
         for states, chunk in zip(teacher.split(self.chunk_rows), self.soft_labels.split(self.chunk_rows), strict=True):
-            chunk.copy_(loss.soft_labels(states.to(self.dtype) @ teacher_head.T))
+            chunk.copy_(loss.soft_labels(transform(states.to(self.dtype) @ teacher_head.T)))
         self.teacher_best = argmax(self.soft_labels)
 
     def add(self, hidden: Tensor, positions: Tensor, weights: Tensor) -> Agreement:
@@ -119,12 +129,33 @@ class HeadLoss:
         for total_part, left_part in zip(total.split(rows), left.split(rows), strict=True):
             total_part.add_(left_part @ right)
 
+    def take_surrogate(self) -> Tensor:
+        """For a backward pass of the rows added so far, which `total` then leaves out."""
+        surrogate, self.surrogate = self.surrogate, self.surrogate.detach()
+        return surrogate
+
     def total(self) -> Tensor:
         value = self.value + self.surrogate
         for head, grad_head in zip(self.heads, self.grad_heads, strict=True):
             if grad_head is not None:
                 value = value + _InjectGradient.apply(head, grad_head)
         return value
+
+
+class EarlyGradients:
+    """For backward passes within a forward pass. They end at stand-ins, so DDP, FSDP and DeepSpeed see none of them."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        stand_in = tensor.detach().requires_grad_(tensor.requires_grad)
+        self.pairs.append((tensor, stand_in))
+        return stand_in
+
+    def attach(self) -> Tensor | int:
+        """Zero, but its gradient for each tensor is what the stand-in has gathered."""
+        return sum(_InjectGradient.apply(tensor, each.grad) for tensor, each in self.pairs if each.grad is not None)
 
 
 class _InjectGradient(torch.autograd.Function):
