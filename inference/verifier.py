@@ -25,6 +25,7 @@ from foredraft.inference.sampling import accept, alike, argmax, choose
 from foredraft.inference.settings import DecodeSettings, Sampling
 from foredraft.inference.target import Target
 from foredraft.models.common.hardware import to_device
+from foredraft.models.errors import ForedraftError
 
 PADDED_PROMPT_TOKENS = 1024  # prompts that join together are read together, up to this many tokens
 
@@ -52,6 +53,8 @@ class Verifier:
 
     def configure(self, settings: DecodeSettings, taps: tuple[int, ...] = (), vocabulary: Tensor | None = None) -> None:
         """`taps` and `vocabulary` are the drafter's, if there is one."""
+        if settings.mode != "ar" and not self.target.trees and (settings.width > 1 or settings.leaf_cutoffs):
+            raise ForedraftError("this target can verify only chains: set decode.width=1, and no decode.leaf_cutoffs")
         self.settings, self.taps, self.chunk = settings, taps, None
         self.vocabulary = None if vocabulary is None else vocabulary.to(self.device)
 
@@ -118,8 +121,9 @@ class Verifier:
 
     def _prefill(self, group: list[Answer], first_row: int) -> list[Verdict]:
         texts = [answer.text_tokens[self.prefix_length :] for answer in group]
-        states, taps = self.target.prefill(self._pad(texts), self.taps, first_row, self.prefix_length)
-        last_states = states[list(range(len(group))), [len(text) - 1 for text in texts]]
+        lengths = [len(text) for text in texts]
+        states, taps = self.target.prefill(self._pad(texts), self.taps, first_row, self.prefix_length, lengths)
+        last_states = states[list(range(len(group))), [length - 1 for length in lengths]]
         return self._first_verdicts(group, last_states, [taps[row, : len(text)] for row, text in enumerate(texts)])
 
     def _first_verdicts(self, group: list[Answer], last_states: Tensor, taps: list[Tensor]) -> list[Verdict]:
