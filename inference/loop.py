@@ -1,7 +1,7 @@
 """The one loop. Without a speculator it is ar; with one in line, sd; with one that works ahead, ssd."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from itertools import islice
 from time import perf_counter
@@ -24,9 +24,22 @@ class Verifies(Protocol):
     def verify(self, active: list[Answer], drafts: list[Draft]) -> list[Verdict]: ...
 
 
+class Proposes(Protocol):
+    """What a round needs of a `Speculator`."""
+
+    spans: list[Span]
+
+    def propose(self, verdicts: list[Verdict]) -> list[Draft]: ...
+    def end(self) -> None: ...
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def cache_shape(requests: Sequence[Request], settings: DecodeSettings, drafts: bool) -> tuple[int, int]:
     """The rows and slots of cache that the requests need."""
-    longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+    longest = max(request.longest for request in requests)
     return min(settings.batch_size, len(requests)), longest + (settings.size + 1 if drafts else 0)
 
 
@@ -57,7 +70,7 @@ def steps(
     waiting: deque[Answer],
     rows: int,
     verifier: Verifies,
-    speculator: Speculator | None,
+    speculator: Proposes | None,
     trace: list[Span] | None = None,
 ) -> Generator[list[Answer], None, None]:
     """Each step reads prompts or runs a round, and yields the answers that grew. They join in order, as others leave.
@@ -103,7 +116,7 @@ def _round(
     active: list[Answer],
     previous: list[Verdict],
     verifier: Verifies,
-    speculator: Speculator | None,
+    speculator: Proposes | None,
     trace: list[Span] | None,
 ) -> list[Verdict]:
     """Trade the `previous` verdicts for drafts, verify those, and add what is accepted to the answers."""
@@ -138,7 +151,7 @@ def _note_wait(active: list[Answer], drafts: list[Draft], seconds: float) -> Non
             answer.wait_seconds += seconds / len(active)
 
 
-def finished(answers: Iterator[Answer]) -> list[Answer]:
+def finished(answers: Iterable[Answer]) -> list[Answer]:
     """Run a `decode` to its end. The answers come in the order of their requests."""
     return sorted((answer for answer in answers if answer.done), key=lambda answer: answer.index)
 

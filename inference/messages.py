@@ -39,6 +39,11 @@ class Request:
     sampling: Sampling | None = None  # None: as the settings under `decode` say
     stop_strings: tuple[str, ...] = ()  # for the calls of an `Engine`: the loop knows no text
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that its text can reach."""
+        return len(self.prompt) + self.max_new_tokens
+
 
 def request_seed(*parts: object) -> int:
     """A seed for one request of many, such as `request_seed(seed, index)`."""

@@ -95,7 +95,7 @@ class Verifier:
         return verdicts
 
     def _arrange(self, answers: list[Answer]) -> None:
-        self.target.arrange([answer.index for answer in answers])
+        self.target.arrange([answer.index for answer in answers], max(answer.length for answer in answers))
 
     def _read_chunk(self, active: list[Answer], answer: Answer, chunk: int) -> list[Verdict]:
         self._arrange([*active, answer])

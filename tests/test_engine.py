@@ -12,12 +12,13 @@ from foredraft.inference.engine import Engine
 from foredraft.inference.loop import finished
 from foredraft.inference.messages import Request
 from foredraft.inference.replay import replay
-from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.settings import DecodeSettings, Sampling
 from foredraft.inference.transport.shared_memory import Channel, endpoints
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
 
 SETTINGS = DecodeSettings("ssd", 5, dtype="float32", budget=6, fallback="redraft", max_new_tokens=30)
+SAMPLED = replace(SETTINGS, temperature=0.9)
 
 
 @pytest.fixture(scope="module", params=["eagle3", "mtp", "lm"])
@@ -95,12 +96,16 @@ def test_the_answer_is_finished_without_a_lost_speculator(checkpoints, caplog, f
     request = Request([2, 7, 8, 3], 60)
     with Engine(checkpoints["eagle3"], replace(SETTINGS, timeout=2.0)) as engine:
         (expected,) = finished(engine.run([request], replace(SETTINGS, mode="ar")))
-        worker = psutil.Process(engine._remote.worker.process.pid)
+        worker = psutil.Process(engine.speculators.remote.worker.process.pid)
         for answer in engine.run([request]):
             if len(answer.rounds) == 3 and worker.is_running():
                 worker.send_signal(fate)
         assert answer.tokens == finished(engine.run([request]))[0].tokens == expected.tokens
         assert engine.speculator_lost and not worker.is_running()
+        if fate == signal.SIGKILL:  # it is started again, and a request's own sampling reaches it
+            engine.speculators.remote.worker.channel.poller.poll(120_000)
+            (sampled,) = finished(engine.run([replace(request, sampling=Sampling(0.9))]))
+            assert sampled.rounds == replay(engine.record([sampled]), engine.inline, SAMPLED)[0].rounds
     assert told in caplog.text
 
 

@@ -1,1 +1,1 @@
-"""The speculator in a process of its own, on the same machine."""
+"""Where the speculator runs, and the way to a process of its own on the same machine."""

@@ -3,6 +3,7 @@
 import logging
 import sys
 from dataclasses import asdict
+from time import monotonic
 from typing import Any
 
 from torch import Tensor
@@ -19,10 +20,14 @@ log = logging.getLogger(__name__)
 INTERRUPTED = "was interrupted"
 START_TIMEOUT = 1800.0  # loading, and perhaps compiling
 SECONDS_A_PROMPT_TOKEN = 0.005  # added to the timeout, because a long prompt is slow without hanging
+FIRST_PAUSE, LONGEST_PAUSE = 2.0, 120.0  # from one restart to the next; it doubles
 
 
 class ProcessSpeculator:
-    """The worker starts loading at once, while the caller loads the target. `prepare` waits for it."""
+    """The worker starts loading at once, while the caller loads the target. `prepare` waits for it.
+
+    One that fails is started again, and nobody waits for that. It drafts for the requests that join once it is ready.
+    """
 
     def __init__(self, **setup: Any) -> None:
         """`setup` holds the arguments of `worker.serve`."""
@@ -33,39 +38,76 @@ class ProcessSpeculator:
         self.timeout = START_TIMEOUT
         self.spans: list[Span] = []
         self.lost = 0
+        # For one run.
+        self.beginning: list[Any] | None = None  # its first message
+        self.unknown: set[int] = set()  # requests whose earlier verdicts the worker has not seen
+        # For starting it again.
+        self.reloading = False
+        self.closed = False
+        self.pause, self.retry_at = FIRST_PAUSE, 0.0
 
     def prepare(self, settings: DecodeSettings, profile: ProfileSource | None = None) -> DrafterSpec:
         if self.worker.failure == INTERRUPTED:
             self.worker.stop()
-            self.worker, self.spec = Worker(self.setup), None
+            self.worker, self.spec, self.reloading = Worker(self.setup), None, False
         if profile:
             self.profile = asdict(profile())
         if self.spec is None:
             reply: tuple[list[int], Tensor] | None = self.worker.exchange(None, START_TIMEOUT)
             self.spec = (tuple(reply[0]), reply[1]) if reply else ((), None)
+        self._revive()
         return self.spec
 
     def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None) -> None:
-        self.timeout = settings.timeout
-        self.worker.exchange(["begin", asdict(settings), self.profile, rows, slots, fast_from], self.timeout)
+        self.timeout, self.unknown = settings.timeout, set()
+        self.beginning = ["begin", asdict(settings), self.profile, rows, slots, fast_from]
+        self._exchange(self.beginning, self.timeout)
 
     def propose(self, verdicts: list[Verdict]) -> list[Draft]:
-        tokens = sum(len(verdict.tokens) for verdict in verdicts)
-        reply = self.worker.exchange(["propose", verdicts], self.timeout + SECONDS_A_PROMPT_TOKEN * tokens)
-        if reply is None:
-            if not self.lost:
-                log.warning("The drafter's process %s. Going on without it, at the speed of ar.", self.worker.failure)
-            self.lost += len(verdicts)
-            return [NO_DRAFT] * len(verdicts)
-        drafts, spans = reply
-        self.spans += [Span(*span) for span in spans]
-        return [Draft(*draft) for draft in drafts]
+        self._revive()
+        sent = [verdict for verdict in verdicts if verdict.request not in self.unknown]
+        timeout = self.timeout + SECONDS_A_PROMPT_TOKEN * sum(len(verdict.tokens) for verdict in sent)
+        drafts = {}
+        if sent and (reply := self._exchange(["propose", sent], timeout)):
+            drafts = {verdict.request: Draft(*draft) for verdict, draft in zip(sent, reply[0], strict=True)}
+            self.spans += [Span(*span) for span in reply[1]]
+        self.unknown = {verdict.request for verdict in verdicts} - drafts.keys()
+        self.lost += len(self.unknown)
+        return [drafts.get(verdict.request, NO_DRAFT) for verdict in verdicts]
 
     def end(self) -> None:
-        self.worker.exchange(["end"], self.timeout)
+        self.beginning = None
+        self._exchange(["end"], self.timeout)
 
     def close(self) -> None:
+        self.closed = True
         self.worker.stop()
+
+    def _exchange(self, message: Any, timeout: float) -> Any:
+        return None if self.reloading else self.worker.exchange(message, timeout)
+
+    def _revive(self) -> None:
+        """One that failed in its first start is left alone: the verifier does not know its taps."""
+        if self.closed or self.spec is None or self.spec[1] is None:
+            return
+        if not self.worker.failure and self.worker.channel.ready():  # unasked: it has loaded, or died
+            self._greet()
+        if self.worker.failure and monotonic() >= self.retry_at:
+            steady = monotonic() > self.retry_at + LONGEST_PAUSE
+            self.pause = FIRST_PAUSE if steady else min(2 * self.pause, LONGEST_PAUSE)
+            self.retry_at = monotonic() + self.pause
+            self.worker.stop()
+            self.worker, self.reloading = Worker(self.setup), True
+
+    def _greet(self) -> None:
+        try:
+            if self.worker.exchange(None, self.timeout):
+                self.reloading = False
+                log.info("The drafter's process is back")
+                if self.beginning:
+                    self.worker.exchange(self.beginning, self.timeout)
+        except ForedraftError as error:
+            self.worker.fail(f"could not start again ({error})")
 
 
 class Worker(Child):
@@ -88,10 +130,14 @@ class Worker(Child):
                 self.channel.send(message)
             reply = self.channel.receive(timeout, spin=0.01)
         except OSError as error:
-            self.failure = f"gave no answer in {timeout:g} s" if isinstance(error, TimeoutError) else "died"
-            self.stop()
+            self.fail(f"gave no answer in {timeout:g} s" if isinstance(error, TimeoutError) else "died")
             return None
         self.failure = None
         if isinstance(reply, dict):
             raise ForedraftError(reply["refused"])
         return reply
+
+    def fail(self, failure: str) -> None:
+        log.warning("The drafter's process %s. Going on without it, at the speed of ar.", failure)
+        self.failure = failure
+        self.stop()
