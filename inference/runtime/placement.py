@@ -1,14 +1,16 @@
 """Which device and cores each side of ssd gets."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.target import Target
 from foredraft.models.common.hardware import cores, describe, pick_device
 from foredraft.models.errors import require
 from foredraft.models.settings import TargetSettings
+from foredraft.models.targets.sharding import TENSOR_PARALLEL
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Placement:
     speculator_cores: list[int] | None = None
     served: bool = False  # the speculator is a service, on hardware that we do not know
     shards: tuple[torch.device, ...] = ()  # where the target's layers are, once it is loaded
+    tensor_parallel: bool = False  # or else its devices take turns
 
     @classmethod
     def choose(cls, target: TargetSettings, settings: DecodeSettings) -> "Placement":
@@ -42,12 +45,20 @@ class Placement:
         require(share < len(usable), "decode.speculator_cores", share, f"below the {len(usable)} cores in use")
         return cls(verifier, speculator, usable[:-share], usable[-share:])
 
+    def after_loading(self, target: Target) -> "Placement":
+        return replace(self, shards=target.devices, tensor_parallel=TENSOR_PARALLEL in target.path)
+
     @property
     def shared(self) -> bool:
         """Whether the two sides have to take turns on the same hardware."""
-        return not self.served and self.verifier == self.speculator and self.verifier_cores == self.speculator_cores
+        on_targets_device = self.speculator in (self.shards if self.tensor_parallel else [self.verifier])
+        return not self.served and on_targets_device and self.verifier_cores == self.speculator_cores
 
     def describe(self, mode: str) -> str:
+        if self.tensor_parallel:
+            first, count = self.shards[0], len(self.shards)
+            over = f"{count} processes" if first.type == "cpu" else f"{count} x {describe(first)}"
+            return f"{self._sides(mode)}, with the target {TENSOR_PARALLEL} over {over}"
         further = Counter(describe(device) for device in dict.fromkeys(self.shards) if device != self.verifier)
         return self._sides(mode) + "".join(f", with layers on {count} more {name}" for name, count in further.items())
 

@@ -1,0 +1,1 @@
+"""A target that runs on several devices at once, with a process on each."""
