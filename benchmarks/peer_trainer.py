@@ -1,12 +1,14 @@
-"""speculators' EAGLE-3 model, optimisers and options, as `speculators train --ttt-steps 7` sets them up.
+"""speculators' EAGLE-3 of 7 steps and its DSpark, with optimisers and options as `speculators train` sets them up.
 
 Its `Trainer` runs only on an accelerator and takes its states from a vLLM server, so the loop around them is ours.
 """
 
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+from speculators.models.dspark import DSparkDraftModel
 from speculators.models.eagle3 import Eagle3DraftModel
 from speculators.models.eagle3.data import shift_batch
 from speculators.train.cli import build_draft_model
@@ -17,23 +19,27 @@ from torch import Tensor
 
 from foredraft.data.corpus import Sample
 from foredraft.models.common.hardware import DTYPES, choose_dtype
+from foredraft.models.drafters.dspark import DSparkSettings
 from foredraft.models.source import Source
 
 STEPS = 7
+ANCHORS = 512  # the most of a sample, as published
 WARM_UP = 0.01
 
 
 class Peer:
-    def __init__(self, source: Source, vocabulary: Tensor, device: torch.device) -> None:
-        options = {"verifier_name_or_path": source.name, "ttt_steps": STEPS, "mask_token_id": 0}
+    model_class: Any = Eagle3DraftModel
+
+    def __init__(self, source: Source, vocabulary: Tensor, device: torch.device, **options: Any) -> None:
+        options |= {"verifier_name_or_path": source.name, "ttt_steps": STEPS, "mask_token_id": 0}
         if device.type == "cpu":  # FlexAttention has no backward pass there, and the fused loss needs Triton
             options |= {"draft_attn_impl": "sdpa", "loss_implementation": "eager"}
         options = TrainConfig.from_flat(options).flatten()
         kept = torch.zeros(source.sizes.vocabulary, dtype=torch.bool).index_fill_(0, vocabulary, True)
         offsets = vocabulary - torch.arange(len(vocabulary))
-        self.model = build_draft_model(SimpleNamespace(**options), Eagle3DraftModel, kept, offsets, len(vocabulary))
+        self.model = build_draft_model(SimpleNamespace(**options), self.model_class, kept, offsets, len(vocabulary))
         self.model.to(device).train().verifier_norm = torch.nn.Identity()  # our target gives its last state normed
-        self.call, _ = Eagle3DraftModel.get_trainer_kwargs(**options)
+        self.call, _ = self.model_class.get_trainer_kwargs(**options)
         self.optimizers = build_optimizers(self.model, SimpleNamespace(**options))
         self.device, self.dtype = device, DTYPES[choose_dtype("auto", device)]
 
@@ -46,16 +52,22 @@ class Peer:
         rows = [[item] for item in items] if apart else [items]
         tokens, total = sum(len(sample.answer) - 1 for sample in samples), 0.0
         for row in rows:
-            length = sum(len(item["input_ids"]) - 1 for item in row)
-            length += -length % (8 if self.device.type == "cpu" else 128)
-            batch = CollateFn(length, self.model.hidden_size, preprocess=shift_batch)(row)
+            batch, call = self._collate(row)
             batch = {name: part.to(self.device) for name, part in batch.items() if isinstance(part, Tensor)}
             with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                _, loss, _ = self.model(**batch, **self.call)
+                _, loss, _ = self.model(**batch, **call)
             loss = loss * (batch["loss_mask"].sum() / tokens)
             loss.backward()
             total += loss.item()
         return total
+
+    def _collate(self, row: list[dict[str, Tensor]]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The batch, and the further arguments of the model."""
+        length = self._padded(sum(len(item["input_ids"]) - 1 for item in row))
+        return CollateFn(length, self.model.hidden_size, preprocess=shift_batch)(row), self.call
+
+    def _padded(self, length: int) -> int:
+        return length + -length % (8 if self.device.type == "cpu" else 128)
 
     def update(self, rate: float) -> None:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -64,6 +76,25 @@ class Peer:
                 group["lr"] = rate
             optimizer.step()
             optimizer.zero_grad()
+
+
+class DSparkPeer(Peer):
+    """With our sizes and the published loss. It runs `max_anchors` blocks whatever the text, so it gets just enough."""
+
+    model_class = DSparkDraftModel
+
+    def __init__(
+        self, source: Source, vocabulary: Tensor, device: torch.device, settings: DSparkSettings, taps: Sequence[int]
+    ) -> None:
+        options = {"num_layers": settings.layers, "full_attention_indices": list(range(settings.layers))}
+        options |= {"block_size": settings.block_size, "markov_rank": settings.markov_rank}
+        options |= {"target_layer_ids": list(taps), "loss_fn": '{"ce": 0.1, "tv": 0.9}'}
+        super().__init__(source, vocabulary, device, speculator_type="dspark", **options)
+
+    def _collate(self, row: list[dict[str, Tensor]]) -> tuple[dict[str, Any], dict[str, Any]]:
+        length = self._padded(sum(len(item["input_ids"]) for item in row))
+        anchors = sum(min(int(item["loss_mask"].sum()), ANCHORS) for item in row)
+        return CollateFn(length, self.model.hidden_size)(row), self.call | {"max_anchors": anchors}
 
 
 def _item(sample: Sample, state: Tensor, taps: Tensor) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
-"""The time and peak memory of a training step on random weights, beside speculators' unroll of 7 steps.
+"""The time and peak memory of a training step on random weights, beside speculators' EAGLE-3 of 7 steps and DSpark.
 
     python benchmarks/training_step.py 135m|1.7b|8b [CASE ...]
 
-The cases are those of `CASES`; two need speculators. Random weights accept nothing, so an acceptance of
-0.8 is forced. The target's pass and the optimiser are left out, and so is the memory of weights and inputs.
+The cases are those of `CASES`; some need speculators. Random weights accept nothing, so an acceptance of
+0.8 is forced. `dspark-sync` and speculators' DSpark do the same work. The target's pass and the optimiser are
+left out, and so is the memory of weights and inputs.
 """
 
 import argparse
@@ -27,11 +28,11 @@ from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
 from foredraft.inference.speedups.allocator import keep_freed_memory
 from foredraft.models.common.hardware import DTYPES, choose_dtype, pick_device, synchronize
-from foredraft.models.drafter import drafter_class
-from foredraft.models.settings import DrafterSettings
+from foredraft.models.drafter import drafter_class, drafter_settings
 from foredraft.models.source import Source
+from foredraft.train.objective.blocks import BlockTraining
 from foredraft.train.objective.depth_weights import make_objective
-from foredraft.train.objective.loss import HeadLoss
+from foredraft.train.objective.loss import Agreement, HeadLoss
 from foredraft.train.objective.unroll import Unroll
 from foredraft.train.settings import ObjectiveSettings
 
@@ -49,6 +50,7 @@ class Case:
     vocabulary: int
     samples: int
     length: int  # of a sample, a quarter of it prompt
+    kind: str = "eagle3"
     objective: str = "ssd"
     k: int = 5
     scored: int = 8192  # `objective.vocabulary`
@@ -64,6 +66,10 @@ CASES: dict[str, Callable[[Case], Case]] = {
     "speculators": lambda case: replace(case, objective="speculators"),
     "speculators-apart": lambda case: replace(case, objective="speculators-apart"),
     "sync": lambda case: replace(case, objective="sync"),
+    "dspark": lambda case: replace(case, kind="dspark"),
+    "dspark-sync": lambda case: replace(case, kind="dspark", objective="sync"),
+    "dspark-speculators": lambda case: replace(case, kind="dspark", objective="speculators"),
+    "dspark-speculators-apart": lambda case: replace(case, kind="dspark", objective="speculators-apart"),
     "depth-x2": lambda case: replace(case, k=2 * case.k),
     "vocabulary-x2": lambda case: replace(case, vocabulary=2 * case.vocabulary),
     "one-sample": lambda case: replace(case, samples=1, length=1024),
@@ -88,25 +94,39 @@ def make_step(folder: Path, case: Case) -> tuple[nn.Module, Callable[[], object]
     texts = (case.vocabulary ** torch.rand(case.samples, case.length)).long().sub(1).tolist()  # by Zipf's law
     samples = [Sample(text[: case.length // 4], text[case.length // 4 :]) for text in texts]
     states = partial(torch.randn, case.length - 1, dtype=DTYPE, device=DEVICE)
-    features = [(states(case.hidden), states(3 * case.hidden)) for _ in samples]
+    kind = drafter_class(case.kind)
+    architecture = drafter_settings(case.kind, **({"mask_token": 0} if case.kind == "dspark" else {}))
+    taps = kind.choose_taps(architecture, source.layers)
+    features = [(states(case.hidden), states(len(taps) * case.hidden)) for _ in samples]
     if case.objective.startswith("speculators"):
-        from peer_trainer import Peer
+        from peer_trainer import DSparkPeer, Peer
 
-        peer = Peer(source, vocabulary, DEVICE)
+        if case.kind == "dspark":
+            peer = DSparkPeer(source, vocabulary, DEVICE, architecture, taps)
+        else:
+            peer = Peer(source, vocabulary, DEVICE)
         return peer.model, partial(peer.backward, samples, features, apart=case.objective != "speculators")
-    drafter = drafter_class("eagle3")(DrafterSettings(), source, vocabulary)
+    drafter = kind(architecture, source, vocabulary)
     drafter.embedding.to(DTYPE)
     drafter.head.requires_grad_(False)  # the default, on both sides
-    settings = ObjectiveSettings(name=case.objective, stride=2)
-    objective, head = make_objective(settings, case.k), source.head()[vocabulary].to(DTYPE)
-    unroll = Unroll(drafter, objective, head, settings.chain_stride, vocabulary[: case.scored]).to(DEVICE)
+    head, frequent = source.head()[vocabulary].to(DTYPE), vocabulary[: case.scored]
+    if case.kind == "dspark":
+        model = BlockTraining(drafter, ObjectiveSettings(name=case.objective), case.k, head, frequent)
+    else:
+        settings = ObjectiveSettings(name=case.objective, stride=2)
+        model = Unroll(drafter, make_objective(settings, case.k), head, settings.chain_stride, frequent)
+    model.to(DEVICE)
     add = HeadLoss.add
 
-    @mock.patch.object(HeadLoss, "add", lambda *inputs: torch.rand(len(add(*inputs)), device=DEVICE) < ACCEPTANCE)
-    def step() -> None:
-        unroll(pack(samples, features)).loss.backward()
+    def add_and_accept(*inputs: object) -> Agreement:
+        overlap = add(*inputs).overlap
+        return Agreement(torch.rand_like(overlap) < ACCEPTANCE, overlap)
 
-    return unroll, step
+    @mock.patch.object(HeadLoss, "add", add_and_accept)
+    def step() -> None:
+        model(pack(samples, features)).loss.backward()
+
+    return model, step
 
 
 def peak_bytes(step: Callable[[], object]) -> int:
