@@ -44,14 +44,14 @@ class Source:
         self.remote_code = is_trusted(self.name)
         with self.reading():
             self.full_config = architecture.read_config(self.weights, self.remote_code)
-        with_vision = any(".language_model." in tensor for tensor in self.adapter or ())
+        # An adapter fits only the class that it was trained on.
+        with_vision = bool(self.full_config.sub_configs) and any("language_model." in key for key in self.adapter or ())
         self.auto_class = architecture.auto_class(self.full_config, self.label, with_vision)
         self.config = self.full_config.get_text_config(decoder=True)
         self.family: str = "mimo" if self.weights.config["model_type"] == "mimo" else self.config.model_type
         self.quantisation: dict[str, Any] = self.weights.quantisation
         self.fp8_block = self.weights.fp8_block
         self.template: dict[str, Any] = {}  # arguments of the chat template
-        self.layers: int = self.config.num_hidden_layers
         self.context = architecture.context_length(self.config)
         self.rope_parameters = architecture.llama_rope(self.config)
 
@@ -74,9 +74,13 @@ class Source:
                 copy.deepcopy(self.full_config), trust_remote_code=self.remote_code, attn_implementation=None
             )
 
-    @property
+    @cached_property
     def decoder_layers(self) -> list[nn.Module]:
         return architecture.decoder_layers(self.skeleton)
+
+    @property
+    def layers(self) -> int:
+        return len(self.decoder_layers)
 
     @cached_property
     def parameters(self) -> int:

@@ -27,6 +27,7 @@ from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.models.formats.runtimes import adapt, design
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
+from foredraft.models.targets.pretrained import require_libraries
 from foredraft.train.stage import TrainStage
 from foredraft.train.trainer import on_sigterm, stop
 
@@ -61,6 +62,7 @@ class Pipeline:
         self.init = Checkpoint(config.init, config.target.name, "init") if config.init else None
         self.source = self.init.target if self.init else Source(config.target.name or QUICK_START_TARGET)
         self.source.template |= config.target.template
+        require_libraries(self.source, device)
         self.data: DataStage | None = None  # stored samples need no data stage
         if stored := stored_folder(config.data):
             self.dataset = open_stored(self.source, stored, config.data.limit, config.seed)

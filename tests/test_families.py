@@ -10,7 +10,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.interface import SpeculatorWrapper
 from foredraft.inference.speculator.local import LocalSpeculator
 
-ONE_AT_A_TIME = {"bloom", "glm_moe_dsa", "llama4_text"}
+ONE_AT_A_TIME = {"bloom", "glm_moe_dsa", "jamba", "llama4_text"}
 RECURRENT = {"falcon_h1", "lfm2", "qwen3_5", "qwen3_5_text", "qwen3_next"}
 
 

@@ -34,6 +34,7 @@ TEXT = {
     "gpt_oss": SLIDING | LOCAL_EXPERTS,
     "granite": SCALED,
     "granitemoe": SCALED | LOCAL_EXPERTS,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text": LOCAL_EXPERTS | {"attention_chunk_size": 6, "floor_scale": 4, "intermediate_size_mlp": 32},
     "mixtral": LOCAL_EXPERTS | {"sliding_window": 4},

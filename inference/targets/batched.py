@@ -41,6 +41,19 @@ class BatchedTarget(TappedModel):
         self.kv_bytes_per_token = sum(tensor.nbytes for tensor in self.cache.tensors)
         self.recurrent = RecurrentStates(self.cache, self.decoder_layers)
         self.trees = not self.recurrent.tensors
+        if self.trees and (not self.cache.stores or getattr(model, "_is_stateful", False)):
+            raise NotImplementedError("it keeps its past outside the cache")
+        if self.recurrent.tensors and not self._reads_recurrent_states():
+            raise NotImplementedError("a step of several tokens starts from an empty state")
+
+    def _reads_recurrent_states(self) -> bool:
+        """Mamba's scan does not. Rounding could hide that, but cannot hide a NaN."""
+        self.reserve(1, 3)
+        tokens = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+        self.recurrent.tensors[-1].fill_(torch.nan)
+        states, _ = self.prefill(tokens, (), first_row=0, start=1)
+        self.release()
+        return bool(states.isnan().any())
 
     @torch.inference_mode()
     def reserve(self, rows: int, slots: int) -> None:

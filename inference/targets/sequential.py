@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from foredraft.inference.runtime.kv_cache import row_moves
+from foredraft.inference.settings import LONGEST_DRAFT
 from foredraft.inference.targets.tapped_model import TappedModel
 from foredraft.models.source import Source
 
@@ -52,10 +53,18 @@ class SequentialTarget(TappedModel):
         for index, length in enumerate(lengths or [tokens.shape[1]] * len(tokens)):
             if start in (0, self.prefix.length):  # the row begins a text
                 self.texts[first_row + index] = copy.deepcopy(self.prefix) if start else _Text()
-            text = self.texts[first_row + index]
-            outputs.append(self._extend(text, tokens[index, :length], taps, revocable=0))
-            _cut(text, text.length)
+            outputs.append(self._read(self.texts[first_row + index], tokens[index, :length], taps))
         states, tapped = (pad_sequence(list(parts), batch_first=True) for parts in zip(*outputs, strict=True))
+        return states, tapped
+
+    def _read(self, text: _Text, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """Mamba goes on from its state only over tokens that may be taken back, and stores a state for each."""
+        stepwise = text.cache is not None and _is_recurrent(text.cache)
+        outputs = []
+        for piece in tokens.split(LONGEST_DRAFT if stepwise else len(tokens)):
+            outputs.append(self._extend(text, piece, taps, revocable=len(piece) if stepwise else 0))
+            _cut(text, text.length)
+        states, tapped = (torch.cat(parts) for parts in zip(*outputs, strict=True))
         return states, tapped
 
     def share_prefix(self, length: int, rows: int) -> None:
@@ -78,6 +87,8 @@ class SequentialTarget(TappedModel):
             _record_past(text.cache, revocable)
         positions = torch.arange(text.length, text.length + len(tokens), device=tokens.device)
         states, tapped, text.cache = self.forward(tokens[None], positions[None], text.cache, taps)
+        if text.cache is None:
+            raise NotImplementedError("it keeps its past outside the cache")
         text.length += len(tokens)
         return states[0], tapped[0]
 
@@ -91,5 +102,13 @@ def _cut(text: _Text, length: int) -> None:
 
 
 def _record_past(cache: Any, tokens: int) -> None:
-    keeps_states = hasattr(cache, "get_recurrent_states_to_keep")  # transformers 5.17 does not
-    cache.activate_past_recording(**{"recurrent_states_to_keep": tokens} if keeps_states else {})
+    if not _is_recurrent(cache):
+        cache.activate_past_recording()
+    elif hasattr(cache, "get_recurrent_states_to_keep"):
+        cache.activate_past_recording(recurrent_states_to_keep=tokens)
+    else:
+        raise NotImplementedError("this transformers keeps no earlier recurrent states")
+
+
+def _is_recurrent(cache: Any) -> bool:
+    return any(hasattr(layer, "recurrent_states") for layer in cache.layers)

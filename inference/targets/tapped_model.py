@@ -61,10 +61,11 @@ class TappedModel:
         return states, torch.cat(by_tap, dim=-1) if taps else states[..., :0], cache
 
     def _one_stream(self, state: Tensor) -> Tensor:
-        """Gemma 3n stacks several residual streams in front, and hyper-connections behind the rows."""
-        if state.ndim == 3:
-            return state
-        return state.mean(0 if hasattr(self.decoder.config, "altup_num_inputs") else 2)
+        """The mean of several residual streams. Gemma 3n stacks them in front, and hyper-connections last."""
+        if hasattr(self.decoder.config, "altup_num_inputs"):
+            return state.mean(0)
+        streams = state.reshape(*state.shape[:2], -1, self.sizes.hidden)
+        return state if streams.shape[2] == 1 else streams.mean(2)
 
 
 def _keep_input(tapped: dict[int, Tensor], tap: int, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:

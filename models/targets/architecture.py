@@ -64,11 +64,10 @@ def text_decoder(model: Any) -> Any:
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
-    count = model.config.get_text_config(decoder=True).num_hidden_layers
-    for layers in text_decoder(model).modules():
-        if isinstance(layers, nn.ModuleList) and len(layers) >= count:
-            return list(layers)[:count]
-    raise ForedraftError(f"{type(model).__name__} has no list of {count} layers to take taps from: name another target")
+    decoder = text_decoder(model)
+    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+    heaviest = max(lists, key=lambda layers: sum(parameter.numel() for parameter in layers.parameters()))
+    return list(heaviest)[: decoder.config.num_hidden_layers]
 
 
 def llama_sizes(config: Any) -> Sizes:
