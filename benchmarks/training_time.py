@@ -22,6 +22,7 @@ from foredraft.models.drafters.eagle3 import Eagle3
 from foredraft.models.formats.checkpoint import open_checkpoint
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
+from foredraft.train.features import LocalReader
 from foredraft.train.feed import Feed
 from foredraft.train.settings import TrainSettings
 from foredraft.train.validation import Validation
@@ -61,7 +62,7 @@ def main() -> None:
     source = Source(arguments.target)
     verifier = load_verifier(source, "bfloat16", CPU, compile=False)
     verifier.configure(DecodeSettings(), Eagle3.choose_taps(DrafterSettings(), source.layers))
-    feed = Feed(Corpus.open(arguments.data), verifier, TrainSettings(steps=10**9), seed=0, ranks=1)
+    feed = Feed(Corpus.open(arguments.data), LocalReader(verifier), TrainSettings(steps=10**9), seed=0, ranks=1)
     if arguments.train:
         train(feed, source, arguments)
     for name in arguments.score:
