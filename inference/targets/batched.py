@@ -41,7 +41,7 @@ class BatchedTarget(TappedModel):
         self.kv_bytes_per_token = sum(tensor.nbytes for tensor in self.cache.tensors)
         self.recurrent = RecurrentStates(self.cache, self.decoder_layers)
         self.trees = not self.recurrent.tensors
-        if self.trees and (not self.cache.stores or getattr(model, "_is_stateful", False)):
+        if self.trees and (not self.cache.stores or self.recurrent.modules):
             raise NotImplementedError("it keeps its past outside the cache")
         if self.recurrent.tensors and not self._reads_recurrent_states():
             raise NotImplementedError("a step of several tokens starts from an empty state")
