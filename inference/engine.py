@@ -1,7 +1,7 @@
 """A target and a drafter, loaded and ready to decode."""
 
 from collections.abc import AsyncIterator, Generator, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -84,13 +84,15 @@ class Engine:
         self._lost_in_warm_up = 0
         self._running: Generator[Answer, None, None] | None = None
         self._guards: dict[str, PayoffGuard] = {}
+        self._loaded = ExitStack()
         try:
             self.speculators.start(modes)  # first, so that the two models load at once
             taken = self.speculators.device_taken(modes)
             self.verifier = load_verifier(
                 self.source, settings.dtype, placement.verifier, target.compile, target.devices, taken
             )
-            self.placement = replace(placement, shards=self.verifier.target.devices)
+            self._loaded.callback(self.verifier.target.close)
+            self.placement = placement.after_loading(self.verifier.target)
             self.ready_speculator()
         except BaseException:
             self.close()
@@ -99,6 +101,7 @@ class Engine:
     def close(self) -> None:
         self.scheduler.close()
         self.speculators.close()
+        self._loaded.close()
 
     def __enter__(self) -> Self:
         return self
