@@ -6,23 +6,23 @@ import pytest
 import tiny
 
 from foredraft.inference.auto import timing
-from foredraft.inference.auto.cost_model import Costs, Curves
+from foredraft.inference.auto.cost_model import BlockCosts, Costs, Curves
 from foredraft.inference.auto.payoff import ALLOWANCE, PayoffGuard, RoundCosts
 from foredraft.inference.auto.tuner import TunedSettings, fastest, tune
 from foredraft.inference.engine import Engine
 from foredraft.inference.loop import decode, finished
-from foredraft.inference.messages import Request
+from foredraft.inference.messages import Draft, Request
 from foredraft.inference.settings import DecodeSettings
 from foredraft.models.settings import TargetSettings
 
 AR = TunedSettings(DecodeSettings("ar"), speedup=1.0)
 
 
-def plan(acceptance=0.6, row=0.05, draft=0.05, **settings):
+def plan(acceptance=0.6, row=0.05, draft=0.05, trees=True, **settings):
     """A pass of ar takes 1, and each further row of a pass `row`."""
     curves = Curves.of(replace(tiny.PROFILE, acceptance=acceptance))
     costs = Costs(curves, lambda _, n: 1 + row * (n - 1), lambda *_: draft, 16)
-    return tune(DecodeSettings("sd", **settings), costs, 1.0, guarded=True)
+    return tune(DecodeSettings("sd", **settings), costs, 1.0, guarded=True, trees=trees)
 
 
 def test_a_token_is_drafted_if_its_probability_is_worth_its_time():
@@ -36,6 +36,31 @@ def test_a_token_is_drafted_if_its_probability_is_worth_its_time():
 def test_in_a_batch_one_draft_goes_past_the_best_k_only_if_it_pays_for_all():
     assert plan(batch_size=2).settings.cutoffs[:3] == pytest.approx([0, 0, 0.335], abs=1e-3)
     assert plan(batch_size=8).settings.k == 3
+
+
+def test_a_target_that_verifies_only_chains_gets_no_leaves():
+    assert plan(trees=False).settings == replace(plan().settings, leaf_cutoffs=None)
+
+
+def block_plan(layers, **settings):
+    """A step of the Markov head takes 0.01, and each block `layers`."""
+    curves = Curves.of(replace(tiny.PROFILE, acceptance=0.9, blindness=0.1))
+    timers = {"layers": lambda _, rows: layers * max(rows / 4, 1), "verify": lambda *_: 1.0, "draft": lambda *_: 0.01}
+    return tune(DecodeSettings(**settings), BlockCosts(curves, wave=8, longest=4, block_size=4, **timers), 1.0, True)
+
+
+def test_a_block_is_priced_once_and_auto_stays_within_it():
+    found = block_plan(0.2, mode="sd")
+    assert found.settings.k == 4 and found.speedup == pytest.approx(sum(0.9**n for n in range(5)) / 1.24)
+    assert found.settings.cutoffs == pytest.approx([0.01 * found.speedup] * 3, abs=1e-3)
+    fresh, blind = (found.round_costs.of([Draft([7, 8], [0, 1], depth=depth, hit=False)]) for depth in (0, 1))
+    assert (fresh, blind) == pytest.approx((1.22, 1.02))
+
+
+def test_blocks_get_the_budget_that_stays_hidden_and_never_the_fast_fallback():
+    quick, slow = (block_plan(layers, mode="ssd", batch_size=4) for layers in (0.001, 0.12))
+    assert slow.settings.budget < quick.settings.budget <= 16 and slow.fast_from is None
+    assert block_plan(0.12, mode="ssd", k=3).settings.budget == 16
 
 
 def test_a_number_and_a_tree_keep_their_depth():
@@ -90,7 +115,7 @@ def test_the_engine_decodes_in_the_fastest_mode(checkpoints, monkeypatch, drafte
             pytest.skip("ssd has no hardware of its own here")
         (answer,) = engine.generate(["hello"])
         assert engine.plan(engine.settings).settings.mode == mode
-        assert (bool(answer.rounds), engine._remote is not None) == (mode != "ar", mode == "ssd")
+        assert (bool(answer.rounds), engine.speculators.remote is not None) == (mode != "ar", mode == "ssd")
         assert answer.tokens == finished(engine.run([answer.request], DecodeSettings("ar")))[0].tokens
 
 

@@ -15,7 +15,7 @@ import torch
 import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from foredraft.inference.auto.cost_model import Costs, Curves
+from foredraft.inference.auto.cost_model import BlockCosts, Costs, Curves
 from foredraft.inference.engine import Engine
 from foredraft.inference.evaluation.metrics import summarize
 from foredraft.inference.planner import measuring, probes
@@ -68,13 +68,15 @@ def test_the_steady_state_is_that_of_rounds_played_one_by_one(fast):
         tokens += 1 + next((place for place, rate in enumerate(rates) if random.random() > rate), 3)
         hit = random.random() < CURVES.hit_rate(3, 8, origin)
         hits, origin = hits + hit, "hit" if hit else "lookup" if fast else "redraft"
-    assert CURVES.steady_state(3, 8, fast) == pytest.approx((hits / rounds, tokens / rounds), rel=0.015)
+    assert CURVES.steady_state(3, 8, "lookup" if fast else "redraft") == pytest.approx(
+        (hits / rounds, tokens / rounds), rel=0.015
+    )
 
 
 @pytest.mark.parametrize("batch", [1, 8])
 def test_with_drafting_hidden_the_speed_is_saguaros(batch):
     costs = Costs(CURVES, lambda *_: 1.0, lambda *_: 0.02, wave=64)
-    hit, _ = CURVES.steady_state(5, 16, fast=False)
+    hit, _ = CURVES.steady_state(5, 16, "redraft")
     tokens = hit * CURVES.tokens(5, "hit") + (1 - hit) * CURVES.tokens(5)
     assert costs.speed(DecodeSettings("ssd"), batch) == pytest.approx(tokens / (hit**batch + (1 - hit**batch) * 1.1))
 
@@ -84,15 +86,17 @@ def test_validations_formula_is_the_models_while_drafting_is_hidden():
     assert costs.uninterrupted_seconds(5, 0.7) == pytest.approx(costs.seconds(DecodeSettings("ssd", 5), 1, 0.7, 2.0))
 
 
-def test_a_drafter_that_needs_one_pass_a_draft_costs_the_same_at_any_k():
-    costs = Costs(CURVES, lambda *_: 1.0, lambda *_: 0.2, wave=64, draft_passes=lambda _: 1)
-    for k in 2, 9:
-        assert costs.expect(DecodeSettings("sd", k), 1).seconds == pytest.approx(1.2)
-        settings = DecodeSettings("ssd", k, glue="fresh", fallback="redraft")
-        expected = costs.expect(settings, 1)
-        assert expected.seconds == pytest.approx(1 + 0.2 * (1 - expected.hit_rate))
-        assert expected.seconds == pytest.approx(costs.uninterrupted_seconds(k, expected.hit_rate))
-        assert Simulation(costs, settings, ServeSettings(), 0.0, 1).run().round == pytest.approx(expected, rel=0.1)
+@pytest.mark.parametrize("k", [2, 7])
+def test_blocks_take_one_pass_at_any_k_and_a_miss_waits_only_for_the_markov_head(k):
+    curves = replace(CURVES, blindness=0.2)
+    costs = BlockCosts(curves, lambda *_: 1.0, lambda *_: 0.01, wave=128, layers=lambda *_: 0.2, block_size=7)
+    assert costs.expect(DecodeSettings("sd", k), 1).seconds == pytest.approx(1.2 + 0.01 * k)
+    settings = DecodeSettings("ssd", k)
+    tokens, seconds, hit = expected = costs.expect(settings, 1)
+    assert tokens == pytest.approx(hit * curves.tokens(k, "hit") + (1 - hit) * curves.tokens(k, "blind"))
+    assert curves.tokens(1, "blind") == pytest.approx(1 + 0.7 * 0.9 * 0.8)
+    assert seconds == pytest.approx(1 + 0.01 * k * (1 - hit)) == costs.uninterrupted_seconds(k, hit)
+    assert Simulation(costs, settings, ServeSettings(), 0.0, 1).run().round == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.parametrize("fallback", ["redraft", "fast"])

@@ -5,14 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.branch_cache import branches_in_wave
 from foredraft.models.drafter import Profile
 
 KS = (1, 2, 3, 4, 5, 6, 7, 9)
-BUDGETS = (4, 8, 16, 32, 64, 128)
+BUDGETS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 Timer = Callable[[int, int], float]  # seconds for a pass over (requests, rows of each)
 
@@ -21,32 +22,32 @@ def free(requests: int, rows: int) -> float:
     return 0.0
 
 
-def one_pass_per_token(k: int) -> int:
-    return k
-
-
 @dataclass(frozen=True)
 class Curves:
-    """Acceptance and hit rates. A draft's `origin` is a `redraft`, a `hit` or the n-gram `lookup`."""
+    """Acceptance and hit rates. A draft's `origin` is a `redraft`, a `hit`, a `blind` block or the n-gram `lookup`."""
 
     acceptance: tuple[float, ...]  # by position, given that those before were accepted; the last stands for the rest
     miss: float  # F guesses at one node miss the bonus token with probability miss * F ** -power
     power: float
     lookup_acceptance: float
     staleness: float = 0.0  # the share of acceptance that a hit's draft loses, by starting deeper
+    blindness: float = 0.0  # the share of the rest that a blind block loses, by lacking the bonus token too
 
     @classmethod
     def of(cls, profile: Profile, copy: bool = True) -> "Curves":
         acceptance = profile.copying_acceptance if copy and profile.copying_acceptance else (profile.acceptance,)
-        return cls(acceptance, profile.miss, profile.power, profile.lookup_acceptance)
+        losses = profile.staleness, profile.blindness
+        return cls(acceptance, profile.miss, profile.power, profile.lookup_acceptance, *losses)
 
     def reach_probs(self, k: int, origin: str) -> list[float]:
         """The probability that at least 0, 1, ... K tokens are accepted."""
         rates = (self.lookup_acceptance,) if origin == "lookup" else self.acceptance
-        discount = 1 - self.staleness if origin == "hit" else 1
+        discount = 1 - self.staleness if origin in ("hit", "blind") else 1
+        if origin == "blind":
+            discount *= 1 - self.blindness
         probs = [1.0]
         for position in range(k):
-            rate = discount * rates[min(position, len(rates) - 1)]
+            rate = min(discount * rates[min(position, len(rates) - 1)], 1)
             probs.append(probs[-1] * rate)
         return probs
 
@@ -57,9 +58,8 @@ class Curves:
         """With each guess spent where it gains most."""
         return _hit_rate(self, k, budget, origin)
 
-    def steady_state(self, k: int, budget: int, fast: bool) -> tuple[float, float]:
-        """The hit rate and tokens a round of ssd, where each round's draft comes from the outcome before it."""
-        fallback = "lookup" if fast else "redraft"
+    def steady_state(self, k: int, budget: int, fallback: str) -> tuple[float, float]:
+        """The hit rate and tokens a round of ssd, where a miss gets a draft whose origin is `fallback`."""
         after_hit, after_miss = self.hit_rate(k, budget, "hit"), self.hit_rate(k, budget, fallback)
         hit = after_miss / (1 - after_hit + after_miss) if after_miss else 0.0
         return hit, hit * self.tokens(k, "hit") + (1 - hit) * self.tokens(k, fallback)
@@ -90,26 +90,45 @@ class Costs:
 
     curves: Curves
     verify: Timer
-    draft: Timer
-    wave: int  # branches drafted as one batch
+    draft: Timer  # one depth more
+    wave: int  # a request's rows in a pass over branches
     repair: Timer | None = None  # None: it takes as long as any other pass of the drafter
     guess: Timer = free  # choosing outcomes, over (requests, nodes)
     link: Timer = free  # one message each way, over (requests, tokens)
     reads_taps: bool = True
-    draft_passes: Callable[[int], int] = one_pass_per_token  # for a draft of depth K; a block drafter needs 1
+    longest: int | None = None  # the largest K that the drafter allows
+
+    def fallback(self, settings: DecodeSettings, fast: bool) -> str:
+        """The origin of a miss's draft."""
+        return "lookup" if fast else "redraft"
+
+    def wave_branches(self, settings: DecodeSettings) -> int:
+        return branches_in_wave(settings, self.wave, branch_rows=1)
+
+    def steps(self, settings: DecodeSettings, batch: int, roots: int) -> list[float]:
+        """Each depth of the branches from `roots` outcomes of each request."""
+        return [self.draft(batch, roots * settings.width)] * settings.depth
+
+    def caching(self, settings: DecodeSettings, batch: int) -> float:
+        """Updating the drafter's cache with a verdict's taps, where no draft is asked for."""
+        return self.repairing(settings, batch)
+
+    def preparing(self, settings: DecodeSettings, batch: int) -> float:
+        """The work for misses that comes between the glue and the branches."""
+        return 0.0
 
     def repairing(self, settings: DecodeSettings, batch: int) -> float:
-        """Updating the drafter's cache with a verdict's taps. It is also a redraft's first pass."""
+        """From a verdict's taps to a redraft's first token."""
         return (self.repair or self.draft)(batch, settings.depth + 1)
 
     def redrafting(self, settings: DecodeSettings, batch: int) -> float:
-        """The passes that follow the repair."""
-        return (self.draft_passes(settings.depth) - 1) * self.draft(batch, settings.width)
+        """The depths that follow the repair."""
+        return (settings.depth - 1) * self.draft(batch, settings.width)
 
     def guessing(self, settings: DecodeSettings, batch: int, carried: float = 1.0) -> float:
         """The glue, and the choice of outcomes. `carried` is the probability that all drafts come with their states."""
         unroll_prob = self.reads_taps * (1 if settings.glue == "fresh" else 1 - carried)
-        passes = 1 + unroll_prob * (self.draft_passes(settings.depth) - 1)
+        passes = 1 + unroll_prob * (settings.depth - 1)
         return passes * self.draft(batch, settings.size) + self.guess(batch, settings.size + 1)
 
     def expect(self, settings: DecodeSettings, batch: int, fast: bool = False) -> Expected:
@@ -118,37 +137,41 @@ class Costs:
         if settings.mode == "sd":
             tokens = self.curves.tokens(settings.depth)
             return Expected(tokens, self.seconds(settings, batch, 0.0, tokens))
-        hit, tokens = self.curves.steady_state(settings.depth, int(settings.budget), fast)
+        hit, tokens = self.curves.steady_state(settings.depth, int(settings.budget), self.fallback(settings, fast))
         return Expected(tokens, self.seconds(settings, batch, hit, tokens, fast), hit)
 
     def seconds(self, settings: DecodeSettings, batch: int, hit: float, tokens: float, fast: bool = False) -> float:
         """A round of sd or ssd, at this hit rate and these tokens a round."""
-        verify, repair = self.verify(batch, settings.size + 1), self.repairing(settings, batch)
+        verify = self.verify(batch, settings.size + 1)
         if settings.mode == "sd":
-            return verify + repair + self.redrafting(settings, batch)
+            return verify + self.repairing(settings, batch) + self.redrafting(settings, batch)
         verify += self.link(batch, math.ceil(tokens))
         all_hit = hit**batch
-        slack = verify - self.guessing(settings, batch, all_hit if fast else 1)
-        wait_after_hits = self._branch_wait(settings, batch, hit, slack - repair)
-        if fast:
+        slack = verify - self.guessing(settings, batch, all_hit if fast else 1) - self.preparing(settings, batch)
+        wait_after_hits = self._branch_wait(settings, batch, hit, slack - self.caching(settings, batch))
+        fallback, misses = self.fallback(settings, fast), max(1, round(batch * (1 - hit)))
+        if fallback == "lookup":
             return verify + wait_after_hits
+        if fallback == "blind":
+            return verify + wait_after_hits + (1 - all_hit) * settings.depth * self.draft(misses, settings.width)
         # A miss redrafts only its own row, but the whole batch waits for it. The next glue then needs no repair.
-        redraft = repair + self.redrafting(settings, max(1, round(batch * (1 - hit))))
+        redraft = self.repairing(settings, batch) + self.redrafting(settings, misses)
         wait_after_miss = self._branch_wait(settings, batch, hit, slack)
         return verify + all_hit * wait_after_hits + (1 - all_hit) * (redraft + wait_after_miss)
 
     def uninterrupted_seconds(self, k: int, hit: float) -> float:
         """A round of ssd for one chain, by Saguaro's formula alone: a hit waits until all branches are drafted."""
-        verify, step, passes = self.verify(1, k + 1), self.draft(1, 1), self.draft_passes(k)
-        drafting_ahead = (passes + 2) * step  # the repair and the glue come first
-        return hit * max(verify, drafting_ahead) + (1 - hit) * (verify + passes * step)
+        settings = DecodeSettings("ssd", k)
+        verify, drafting = self.verify(1, k + 1), sum(self.steps(settings, 1, 1))
+        drafting_ahead = self.caching(settings, 1) + self.guessing(settings, 1) + self.preparing(settings, 1) + drafting
+        miss = k * self.draft(1, 1)  # all of a redraft, or the Markov head over a blind block
+        return hit * max(verify, drafting_ahead) + (1 - hit) * (verify + miss)
 
     def _branch_wait(self, settings: DecodeSettings, batch: int, hit: float, slack: float) -> float:
         """How long a verdict that comes `slack` after the glue waits for the pass under way, and for its branch."""
-        k, budget, wave = settings.depth, int(settings.budget), settings.wave(self.wave)
-        passes = self.draft_passes(k)
-        step = self.draft(batch, min(budget, wave) * settings.width)
-        if slack >= step * passes * math.ceil(budget / wave):
+        k, budget, wave = settings.depth, int(settings.budget), self.wave_branches(settings)
+        steps = self.steps(settings, batch, min(budget, wave))
+        if slack >= sum(steps) * math.ceil(budget / wave):
             return 0.0
 
         def covered_by(waves: int) -> float:
@@ -156,11 +179,13 @@ class Costs:
             within = self.curves.hit_rate(k, min(waves * wave, budget))
             return (1 - hit + hit * within / (self.curves.hit_rate(k, budget) or 1)) ** batch
 
-        waves_done, passes_done = divmod(math.ceil(max(slack, 0) / step), passes)
-        drafted, begun = covered_by(waves_done), covered_by(waves_done + 1)
-        passes_left = (begun - drafted) * (passes - passes_done) + (1 - begun) * passes
-        under_way = step / 2 if slack > 0 else -slack
-        return under_way + passes_left * self.draft(batch, settings.width)
+        waves_done, into_wave = divmod(max(slack, 0), sum(steps))
+        steps_begun = sum(start < into_wave for start in accumulate(steps[:-1], initial=0.0))
+        drafted, begun = covered_by(int(waves_done)), covered_by(int(waves_done) + 1)
+        alone = self.steps(settings, batch, 1)
+        # A verdict falls into a step in proportion to its length, and then waits for half of it.
+        under_way = sum(step**2 for step in steps) / (2 * sum(steps)) if slack > 0 else -slack
+        return under_way + (begun - drafted) * sum(alone[steps_begun:]) + (1 - begun) * sum(alone)
 
     def speed(self, settings: DecodeSettings, batch: int, fast: bool = False) -> float:
         """Tokens a second for each request."""
@@ -172,7 +197,9 @@ class Costs:
     ) -> DecodeSettings:
         """Of all that are within 1% of the fastest, the least K and budget."""
         if settings.k != "auto":
-            ks = [settings.depth]
+            ks = [settings.depth_within(self.longest)]
+        elif self.longest:
+            ks = sorted({min(k, self.longest) for k in ks})
         if settings.budget != "auto":
             budgets = [int(settings.budget)]
         elif settings.mode != "ssd":
@@ -190,3 +217,41 @@ class Costs:
                 break
             switch = size
         return switch
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockCosts(Costs):
+    """Of a block drafter. `draft` is a step of the Markov head, and `repair` includes the fresh block."""
+
+    layers: Timer  # a pass of the layers and the head
+    block_size: int
+    context: Timer = free  # storing new taps
+
+    def fallback(self, settings: DecodeSettings, fast: bool) -> str:
+        return "blind" if settings.fallback == "auto" else super().fallback(settings, fast)
+
+    def wave_branches(self, settings: DecodeSettings) -> int:
+        return branches_in_wave(settings, self.wave, self.block_size)
+
+    def steps(self, settings: DecodeSettings, batch: int, roots: int) -> list[float]:
+        first, *further = super().steps(settings, batch, roots)
+        return [self.layers(batch, roots * self.block_size) + first, *further]
+
+    def caching(self, settings: DecodeSettings, batch: int) -> float:
+        return self.context(batch, settings.depth + 1)
+
+    def preparing(self, settings: DecodeSettings, batch: int) -> float:
+        return self.layers(batch, (settings.size + 1) * self.block_size) if settings.fallback == "auto" else 0.0
+
+    def repairing(self, settings: DecodeSettings, batch: int) -> float:
+        if self.repair:
+            return super().repairing(settings, batch)
+        return self.caching(settings, batch) + self.steps(settings, batch, 1)[0]
+
+    def guessing(self, settings: DecodeSettings, batch: int, carried: float = 1.0) -> float:
+        nodes = settings.size + 1
+        return self.layers(batch, nodes) + self.draft(batch, nodes) + self.guess(batch, nodes)
+
+    def fast_from(self, settings: DecodeSettings) -> int | None:
+        """A blind block takes the place of the fast fallback, at any batch size."""
+        return None

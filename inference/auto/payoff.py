@@ -15,13 +15,14 @@ class RoundCosts(NamedTuple):
     """In passes of ar."""
 
     verify: Sequence[float]  # by the size of the batch's largest draft, from 0
-    first: float  # the first depth of a draft that the verifier waits for,
-    further: float  # and each further one
+    first: float  # the first depth of a redraft,
+    further: float  # and each other depth that the verifier waits for
 
     def of(self, drafts: list[Draft]) -> float:
         verify = self.verify[max(len(draft.tokens) for draft in drafts)]
         depths = [max(node_depths(draft)) for draft in drafts if draft.tokens and not draft.hit]
-        return verify + self.first + self.further * (max(depths) - 1) if depths else verify
+        first = self.first if any(draft.fresh for draft in drafts) else self.further
+        return verify + first + self.further * (max(depths) - 1) if depths else verify
 
 
 class PayoffGuard(SpeculatorWrapper):

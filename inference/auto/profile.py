@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from foredraft.inference.messages import Answer, Draft, Verdict
+from foredraft.inference.evaluation.metrics import all_rounds
+from foredraft.inference.messages import Answer, Draft, Round, Verdict
 from foredraft.inference.replay import Recording, replay
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.batch import DraftBatch
@@ -16,7 +17,7 @@ from foredraft.inference.speculator.interface import SpeculatorWrapper
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.speculator.lookup import Lookup
 from foredraft.inference.speculator.mixture import COPIES, Evidence, fit_mixture
-from foredraft.inference.speculator.runner import DraftRunner
+from foredraft.inference.speculator.runner import DraftRunner, block_settings, longest_draft
 from foredraft.models.drafter import ASSUMED_PROFILE, Drafter, Profile
 
 GUESS_COUNTS = (1, 2, 4, 8, 16)  # at which the miss rate is measured
@@ -44,31 +45,44 @@ def fit_profile(drafter: Drafter, recordings: Sequence[Recording], settings: Dec
     """The drafter keeps the new profile. Its old one plays no part."""
     speculator = LocalSpeculator(drafter)
     probe = _RankProbe(speculator)
-    settings = replace(settings, fanout_rule=None)
-    k = settings.depth
+    k = settings.depth_within(longest_draft(drafter))
+    settings = replace(settings, k=k, fanout_rule=None, fallback="auto")
     mixture = fit_mixture(pair for recording in recordings for pair in _evidence(speculator.runner, recording))
     drafter.profile = replace(ASSUMED_PROFILE, mixture=mixture)
     alone = replay(recordings, speculator, replace(settings, mode="sd", copy=False))
-    answers = replay(recordings, probe, replace(settings, mode="ssd", copy=True, fallback="redraft"))
+    answers = replay(recordings, probe, replace(settings, mode="ssd", copy=True))
     # Laplace's rule keeps every rate strictly between 0 and 1, however little was seen.
     misses = [(sum(rank >= count for rank in probe.ranks) + 1) / (len(probe.ranks) + 2) for count in GUESS_COUNTS]
     slope, intercept = np.polyfit(np.log(GUESS_COUNTS), np.log(misses), 1)
-    reached_alone, reached = _reached(alone, k), _reached(answers, k)
+    copying, staleness, blindness = all_rounds(answers), 0.0, 0.0
+    if block_settings(drafter):  # it loses far more to stale taps than the others, so sd is replayed apart
+        stale, copying = copying, all_rounds(replay(recordings, speculator, replace(settings, mode="sd", copy=True)))
+        after_hit = _acceptance([round_ for round_ in stale if round_.hit], k)
+        after_miss = _acceptance([round_ for round_ in stale if round_.hit is False], k)
+        staleness, blindness = 1 - after_hit / _acceptance(copying, k), 1 - after_miss / after_hit
+    reached = _reached(copying, k)
     drafter.profile = Profile(
-        acceptance=(sum(reached_alone[1:]) + 1) / (sum(reached_alone[:-1]) + 2),
+        acceptance=_acceptance(all_rounds(alone), k),
         miss=min(float(np.exp(intercept)), 1.0),
         power=max(float(-slope), 0.01),
         lookup_acceptance=_lookup_acceptance(recordings, k),
         copying_acceptance=tuple((reached[depth + 1] + 1) / (reached[depth] + 2) for depth in range(k)),
         mixture=mixture,
+        staleness=staleness,
+        blindness=blindness,
     )
     return Fitted(drafter.profile, answers, alone)
 
 
-def _reached(answers: list[Answer], k: int) -> list[int]:
+def _acceptance(rounds: list[Round], k: int) -> float:
+    """Of a token, given that those before it were accepted."""
+    reached = _reached(rounds, k)
+    return (sum(reached[1:]) + 1) / (sum(reached[:-1]) + 2)
+
+
+def _reached(rounds: list[Round], k: int) -> list[int]:
     """How many rounds accepted at least 0, 1, ... K tokens."""
-    accepted = [round_.accepted for answer in answers for round_ in answer.rounds]
-    return [sum(count >= least for count in accepted) for least in range(k + 1)]
+    return [sum(round_.accepted >= least for round_ in rounds) for least in range(k + 1)]
 
 
 @torch.inference_mode()

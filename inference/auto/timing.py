@@ -15,12 +15,14 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.lookup import Lookup
 from foredraft.inference.speculator.paths import DraftPath
 from foredraft.inference.speculator.runner import DraftRunner
+from foredraft.inference.speculator.runners.block import BlockRunner
 from foredraft.inference.verifier import Verifier
 from foredraft.models.common.hardware import running_on, synchronize
 
 CONTEXT = 256  # tokens of context at which passes are timed
 TEXT = Lookup([0, 1] * (CONTEXT // 2))
 TIMED_ROWS = (1, 2, 4, 6, 9, 13)  # the target's passes in between are interpolated
+TIMED_BLOCKS = 4  # a block drafter's passes are on a line through this many blocks and one
 REPAIRED_ROWS = 2  # about what a round gives
 LEAST_REPEATS, MOST_REPEATS = 3, 7  # the third pass is the first that a CUDA graph replays
 PATIENCE = 0.4  # seconds for one shape
@@ -41,6 +43,12 @@ class Timers:
 
     def drafter(self, device: torch.device, cores: list[int] | None) -> Timer:
         return self.timers.setdefault(f"drafter {device} {cores}", _drafter_timer(self.runner(device), cores))
+
+    def layers(self, device: torch.device, cores: list[int] | None) -> Timer:
+        """Of a block drafter."""
+        runner = self.runner(device)
+        assert isinstance(runner, BlockRunner)
+        return self.timers.setdefault(f"layers {device} {cores}", _layers_timer(runner, cores))
 
     def repair(self, cores: list[int] | None) -> Timer:
         """Under sd."""
@@ -75,13 +83,13 @@ def _target_timer(verifier: Verifier, taps: tuple[int, ...], cores: list[int] | 
 
 
 def _drafter_timer(runner: DraftRunner, cores: list[int] | None) -> Timer:
-    """A pass, and the choice of tokens after it."""
+    """One depth, and the choice of tokens after it."""
 
     @cache
     @torch.inference_mode()
     def timed(requests: int, rows: int) -> float:
         device = runner.cache.device
-        forward = runner.dummy_pass(requests, rows, CONTEXT)
+        forward = runner.dummy_step(requests, rows, CONTEXT)
         needed = logit_bytes(requests * rows, len(runner.drafter.vocabulary))
         require_memory(needed, device, f"drafting for {requests} requests")
 
@@ -94,8 +102,26 @@ def _drafter_timer(runner: DraftRunner, cores: list[int] | None) -> Timer:
     return timed
 
 
+def _layers_timer(runner: BlockRunner, cores: list[int] | None) -> Timer:
+    @cache
+    @torch.inference_mode()
+    def timed(requests: int, blocks: int) -> float:
+        needed = logit_bytes(requests * blocks * runner.block_size, len(runner.drafter.vocabulary))
+        require_memory(needed, runner.device, f"drafting for {requests} requests")
+        return _seconds(runner.dummy_blocks(requests, blocks, CONTEXT), runner.device, cores)
+
+    def on_line(requests: int, rows: int) -> float:
+        one = timed(requests, 1)
+        if rows <= runner.block_size:
+            return one
+        each = max(timed(requests, TIMED_BLOCKS) - one, 0) / (TIMED_BLOCKS - 1)
+        return one + each * (rows / runner.block_size - 1)
+
+    return on_line
+
+
 def _repair_timer(runner: DraftRunner, verifier: Verifier, taps: tuple[int, ...], cores: list[int] | None) -> Timer:
-    """A round's first pass of the drafter. It reads taps, and the target has just emptied the processor's caches."""
+    """From a verdict to a draft's first token. The target has just emptied the processor's caches."""
 
     @cache
     @torch.inference_mode()
@@ -104,11 +130,11 @@ def _repair_timer(runner: DraftRunner, verifier: Verifier, taps: tuple[int, ...]
         _, tapped = verify()
         verdicts = [Verdict(row, 0, 0, [0] * REPAIRED_ROWS, tapped[row]) for row in range(requests)]
         runner.cache.reserve(requests, CONTEXT + REPAIRED_ROWS)
-        settings = DecodeSettings("sd", REPAIRED_ROWS - 1)
+        settings = DecodeSettings("sd", 1)
 
         def repair() -> None:
             anchors = runner.repair(verdicts, [CONTEXT] * requests, settings)
-            anchors.candidates([DraftPath(TEXT) for _ in verdicts], 1)
+            anchors.draft([DraftPath(TEXT) for _ in verdicts])
 
         return _seconds(repair, runner.cache.device, cores, before=verify)
 

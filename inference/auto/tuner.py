@@ -4,13 +4,14 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
-from foredraft.inference.auto.cost_model import Costs, Curves, free
+from foredraft.inference.auto.cost_model import BUDGETS, BlockCosts, Costs, Curves, free
 from foredraft.inference.auto.payoff import RoundCosts
 from foredraft.inference.auto.timing import Timers
 from foredraft.inference.runtime.placement import Placement
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.branch_cache import wave_size
 from foredraft.inference.speculator.interface import ProfileSource
+from foredraft.inference.speculator.runner import block_settings, longest_draft
 from foredraft.models.drafter import ASSUMED_PROFILE, Profile
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint, LanguageModelCheckpoint
@@ -64,14 +65,28 @@ class Tuner:
         """Of sd or ssd, with each side on the hardware that it has in that mode."""
         placement, timers = self.placement, self.timers
         curves = Curves.of(self._profile(settings.mode), settings.copy)
+        if settings.mode == "ssd" and placement.served:  # as if the service always kept up
+            return Costs(curves, timers.target(None), free, wave=1, longest=longest_draft(self.checkpoint))
         if settings.mode == "sd":
-            cores = placement.verifier_cores if confined else None
-            draft = timers.drafter(placement.verifier, cores)
-            return Costs(curves, timers.target(cores), draft, wave=1, repair=timers.repair(cores))
-        if placement.served:  # as if the service always kept up
-            return Costs(curves, timers.target(None), free, wave=1)
-        draft = timers.drafter(placement.speculator, placement.speculator_cores)
-        return Costs(curves, timers.target(placement.verifier_cores), draft, wave_size(placement.speculator))
+            device, cores = placement.verifier, placement.verifier_cores if confined else None
+            verify, repair = timers.target(cores), timers.repair(cores)
+        else:
+            device, cores = placement.speculator, placement.speculator_cores
+            verify, repair = timers.target(placement.verifier_cores), None
+        draft = timers.drafter(device, cores)
+        if (block := block_settings(self.checkpoint)) is None:
+            return Costs(curves, verify, draft, wave_size(device), repair)
+        return BlockCosts(
+            curves,
+            verify,
+            draft,
+            wave_size(device),
+            repair,
+            longest=block.drafts,
+            layers=timers.layers(device, cores),
+            block_size=block.block_size,
+            context=draft,  # it reads about as many weights as the Markov head
+        )
 
     def _profile(self, mode: str) -> Profile:
         if self.placement.served:  # fitting one would load the drafter here
@@ -96,11 +111,14 @@ class Tuner:
             return TunedSettings(settings)
         ssd, served = settings.mode == "ssd", self.placement.served
         guarded = guarded or settings.chooses_k
+        if not settings.chooses_k:
+            settings = replace(settings, k=settings.depth_within(longest_draft(self.checkpoint)))
         chooses_fallback = ssd and settings.fallback == "auto" and settings.batch_size > 1 and not served
         chooses_budget = ssd and settings.budget == "auto"
         if not (guarded or chooses_fallback or chooses_budget):
-            return TunedSettings(replace(settings, k=settings.depth))
-        plan = tune(settings, self.costs(settings, confined), self.ar_seconds(settings.batch_size, confined), guarded)
+            return TunedSettings(settings)
+        costs, ar_seconds = self.costs(settings, confined), self.ar_seconds(settings.batch_size, confined)
+        plan = tune(settings, costs, ar_seconds, guarded, trees=self.timers.verifier.target.trees)
         return plan._replace(fast_from=None) if served else plan
 
 
@@ -112,17 +130,27 @@ def _describe(settings: DecodeSettings) -> str:
     return f"{settings.mode}, {length}{budget}"
 
 
-def tune(settings: DecodeSettings, costs: Costs, ar_seconds: float, guarded: bool) -> TunedSettings:
-    """For sd or ssd. `ar_seconds` is a pass of ar at this batch size."""
+def tune(settings: DecodeSettings, costs: Costs, ar_seconds: float, guarded: bool, trees: bool = True) -> TunedSettings:
+    """For sd or ssd. `ar_seconds` is a pass of ar at this batch size, and `trees` whether the target verifies them."""
     batch = settings.batch_size
-    fixed = costs.choose(settings if settings.chooses_k else replace(settings, k=settings.depth))
+    fixed = _best_fixed(settings, costs)
     # The fast fallback copies, so without copying it is used only if it is asked for.
     chooses_fallback = settings.mode == "ssd" and settings.fallback == "auto" and batch > 1 and settings.copy
     fast_from = costs.fast_from(fixed) if chooses_fallback else None
     fast = settings.fallback == "fast" or fast_from is not None
-    chosen = _with_cutoffs(fixed, costs) if settings.chooses_k else fixed
+    chosen = _with_cutoffs(fixed, costs, trees) if settings.chooses_k else fixed
     round_costs = _round_costs(chosen, costs, fast) if guarded else None
     return TunedSettings(chosen, fast_from, round_costs, costs.speed(fixed, batch, fast) * ar_seconds)
+
+
+def _best_fixed(settings: DecodeSettings, costs: Costs) -> DecodeSettings:
+    if not settings.chooses_k:
+        return costs.choose(replace(settings, k=settings.depth))
+    if isinstance(costs, BlockCosts) and settings.mode == "ssd" and settings.budget != "auto":
+        # A miss costs blocks next to nothing, and a late branch costs a pass. So the budget is only a limit.
+        most = int(settings.budget)
+        return costs.choose(replace(settings, budget="auto"), budgets=sorted({min(each, most) for each in BUDGETS}))
+    return costs.choose(settings)
 
 
 def fastest(plans: list[TunedSettings]) -> TunedSettings:
@@ -134,7 +162,7 @@ def fastest(plans: list[TunedSettings]) -> TunedSettings:
     return best
 
 
-def _with_cutoffs(fixed: DecodeSettings, costs: Costs) -> DecodeSettings:
+def _with_cutoffs(fixed: DecodeSettings, costs: Costs, trees: bool) -> DecodeSettings:
     """One more token pays if its probability is above the tokens that its time would yield otherwise.
 
     `fixed` has the best K for all rounds alike. A batch is verified at the length of its longest draft, so up to that K
@@ -145,7 +173,7 @@ def _with_cutoffs(fixed: DecodeSettings, costs: Costs) -> DecodeSettings:
     tokens_per_second = batch * expected.tokens / expected.seconds
     wait_prob = 1 - (expected.hit_rate or 0) ** batch
     cutoffs, leaf_cutoffs = list[float](), list[float]()
-    for size in range(1, LONGEST_AUTO_DRAFT):
+    for size in range(1, min(LONGEST_AUTO_DRAFT, costs.longest or LONGEST_AUTO_DRAFT)):
         one_more_row = max(costs.verify(batch, size + 2) - costs.verify(batch, size + 1), 0)
         cutoff = tokens_per_second * (one_more_row + wait_prob * costs.draft(batch, 1))
         if batch > 1 and size < fixed.depth:
@@ -157,7 +185,7 @@ def _with_cutoffs(fixed: DecodeSettings, costs: Costs) -> DecodeSettings:
         leaf_cutoffs.append(round(min(leaf_cutoff, 1), 3))
     if not cutoffs:
         return fixed
-    leaves = batch == 1 and fixed.service is None and not fixed.samples_drafts
+    leaves = trees and batch == 1 and fixed.service is None and not fixed.samples_drafts
     return replace(fixed, k=len(cutoffs) + 1, cutoffs=cutoffs, leaf_cutoffs=leaf_cutoffs if leaves else None)
 
 

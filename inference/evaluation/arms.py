@@ -52,8 +52,7 @@ def _open_runs(names: list[str], target: TargetSettings) -> dict[Path, Checkpoin
         if not drafters and folder.is_dir() and not (folder / "config.json").exists():
             raise ForedraftError(f"{name} holds no trained drafter: name the runs in compare.runs")
         for path in drafters or [folder]:
-            run = Checkpoint(str(path), target.name, "compare.runs")
-            run.target.template |= target.template
+            run = _open_run(str(path), target)
             runs[(path.parent if drafters else path).resolve()] = run
             first = next(iter(runs.values()))
             if run.target.template != first.target.template:
@@ -61,6 +60,17 @@ def _open_runs(names: list[str], target: TargetSettings) -> dict[Path, Checkpoin
             if not related(run.target, lineage(first.target)):
                 raise ForedraftError(f"{run.label} and {first.label} have different targets")
     return runs
+
+
+def _open_run(name: str, target: TargetSettings) -> Checkpoint:
+    run = Checkpoint(name, target.name, "compare.runs")
+    run.target.template |= target.template
+    return run
+
+
+def on_target(arm: list[Checkpoint], target: TargetSettings) -> list[Checkpoint]:
+    """A drafter borrows its target's tensors, so only those that were opened with another target are opened again."""
+    return [run if run.target.name == target.name else _open_run(run.weights.name, target) for run in arm]
 
 
 def label_arms(arms: dict[str, list[Checkpoint]]) -> dict[str, str]:

@@ -18,6 +18,7 @@ from foredraft.inference.loop import finished
 from foredraft.inference.messages import Answer, Prompt
 from foredraft.inference.replay import BATCH_SIZE
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.runner import longest_draft
 from foredraft.models.common.files import read_json, write_json
 from foredraft.models.common.hardware import choose_dtype, pick_device
 from foredraft.models.common.progress import progress
@@ -64,11 +65,13 @@ class Comparison:
         require(baseline in (None, *self.arms), "compare.baseline", baseline, f"one of {', '.join(self.arms)}")
         require(decode.budget != "auto", "decode.budget", "auto", "a number, to compare")
         require(decode.sampler == "shared", "decode.sampler", decode.sampler, "shared: compare replays fixed answers")
-        base = replace(decode, mode="ar", fallback="redraft", batch_size=max(decode.batch_size, BATCH_SIZE))
-        temperatures = [float(value) for value in self.settings.temperature or [decode.temperature]]
-        values: dict[str, list[Any]] = {"temperature": temperatures, "k": self.settings.k or [decode.depth]}
-        self.points = settings_grid(base, values, "compare.k or compare.temperature")
         self.runs = [run for arm in self.arms.values() for run in arm]
+        longest = min(filter(None, map(longest_draft, self.runs)), default=None)
+        base = replace(decode, mode="ar", fallback="auto", batch_size=max(decode.batch_size, BATCH_SIZE))
+        temperatures = [float(value) for value in self.settings.temperature or [decode.temperature]]
+        ks = self.settings.k or [decode.depth_within(longest)]
+        values: dict[str, list[Any]] = {"temperature": temperatures, "k": ks}
+        self.points = settings_grid(base, values, "compare.k or compare.temperature", longest)
         self.source = self.runs[0].target
         self._dtype = choose_dtype(decode.dtype, pick_device(self.target.device, "target.device"))
         self._inputs_digest = _digest(self.source.identity(), [prompt.tokens for prompt in self.prompts])

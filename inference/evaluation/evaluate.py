@@ -20,6 +20,7 @@ from foredraft.inference.evaluation.timeline import handoff, timeline
 from foredraft.inference.messages import Answer, Prompt, Request, Span
 from foredraft.inference.runtime.placement import Placement
 from foredraft.inference.settings import DecodeSettings, EvalSettings
+from foredraft.inference.speculator.runner import longest_draft
 from foredraft.inference.speedups.apply import has_compiled_layers, has_layers_left_to_compile
 from foredraft.models.common.hardware import choose_dtype, local_ranks
 from foredraft.models.common.ranks import Ranks
@@ -66,6 +67,11 @@ class Evaluation:
             raise ForedraftError("eval.sweep needs sd or ssd among eval.modes")
         self.benchmark = Benchmark(self.settings, min(self.decode.batch_size, count))
 
+    def check_depths(self, longest: int | None) -> None:
+        """Refuse a K past a block drafter's `longest` draft."""
+        self.decode.depth_within(longest)
+        sweep_points(self.settings.sweep, self.decode, longest)
+
     def run(self, checkpoint: str | None, out: Path, reuse: bool) -> dict[str, Any] | None:
         """Returns the results on the first rank, and None on the others."""
         self.decode = replace(self.decode, batch_size=self.benchmark.batch_size)
@@ -83,6 +89,7 @@ class Evaluation:
         source, drafter = open_models(checkpoint, self.target, self.settings.modes)
         if drafter is None and self.has_sweep:
             raise ForedraftError("checkpoint is not set, and eval.sweep replays the drafter here, not in a service")
+        self.check_depths(longest_draft(drafter))
         workers, decode = self._assign_ranks(ranks)
         identity = self._identity(source, drafter.digest if drafter else None, decode)
         earlier = _reusable(out, identity) if reuse and ranks.first else None
@@ -138,6 +145,7 @@ class Evaluation:
             exportable = isinstance(engine.checkpoint, Checkpoint) and modes != ["ar"]
             results = {
                 "ranks": len(parts),
+                "target_path": engine.verifier.target.path,
                 "setup_seconds": setup_seconds,
                 **benchmark.summarize(self.prompts, answers, tuned),
                 "timeline": timeline(trace),

@@ -42,6 +42,18 @@ def hit_rate(answers: Iterable[Answer]) -> float | None:
     return _mean([round_.hit for round_ in all_rounds(answers) if round_.hit is not None])
 
 
+def redraft_rate(answers: Sequence[Answer]) -> float | None:
+    """The share of rounds, an answer's first aside, in which the verifier waited for layers to run from new taps."""
+    rounds = sum(len(answer.rounds[1:]) for answer in answers)
+    return sum(answer.redrafts for answer in answers) / rounds if rounds else None
+
+
+def wait_share(answers: Sequence[Answer]) -> float | None:
+    """Of the rounds' time, the share in which the verifier waited for drafts."""
+    seconds = sum(answer.seconds - answer.prefill_seconds for answer in answers)
+    return sum(answer.wait_seconds for answer in answers) / seconds if seconds else None
+
+
 def tokens_per_second(answers: Sequence[Answer]) -> float:
     return sum(len(answer.tokens) for answer in answers) / sum(answer.seconds for answer in answers)
 
@@ -114,6 +126,7 @@ def summarize(answers: Sequence[Answer], settings: DecodeSettings, baseline: Seq
             "rounds": len(rounds),
             "tokens_per_round": tokens_per_round(answers),
             "drafted_per_round": drafted_per_round(answers),
+            "wait_share": wait_share(answers),
             "cutoffs": settings.cutoffs,
             "acceptance_by_position": acceptance_by_position(rounds, settings.depth),
             "acceptance_by_depth": acceptance_by_depth(rounds),
@@ -123,6 +136,7 @@ def summarize(answers: Sequence[Answer], settings: DecodeSettings, baseline: Seq
             summary["speedup"] = tokens_per_second(answers) / tokens_per_second(baseline)
     if settings.mode == "ssd":
         summary |= {"budget": settings.budget, "hit_rate": hit_rate(answers), "hit_rate_by_k": hit_rate_by_k(answers)}
+        summary["redraft_rate"] = redraft_rate(answers)
     samples = _bootstrap(answers, baseline or answers) if len(answers) > 1 else {}
     summary["intervals"] = {name: interval(samples[name]) for name in samples if summary.get(name) is not None}
     return summary

@@ -13,6 +13,7 @@ from foredraft.inference.evaluation.recorded_answers import RecordedAnswers
 from foredraft.inference.messages import Answer
 from foredraft.inference.replay import BATCH_SIZE
 from foredraft.inference.settings import DecodeSettings, SweepSettings
+from foredraft.inference.speculator.runner import longest_draft
 from foredraft.models.common.plugins import TARGET
 from foredraft.models.common.progress import progress
 from foredraft.models.errors import ForedraftError
@@ -20,27 +21,31 @@ from foredraft.models.errors import ForedraftError
 MOST_TOKENS = 2**15  # whose taps are held at once for `project_other_runtimes`, unless one text is longer
 
 
-def settings_grid(base: DecodeSettings, values: dict[str, list[Any]], label: str) -> list[DecodeSettings]:
-    """Every combination of `values`. An empty list keeps the value of `base`, and errors name `label`."""
+def settings_grid(
+    base: DecodeSettings, values: dict[str, list[Any]], label: str, longest: int | None = None
+) -> list[DecodeSettings]:
+    """Every combination of `values`. An empty list keeps the value of `base`, and errors name `label`.
+
+    `longest` is a block drafter's largest K.
+    """
     swept = {key: options for key, options in values.items() if options}
     if "fanout" in swept:
         base = replace(base, fanout_rule=None)
     try:
-        return [replace(base, **dict(zip(swept, point, strict=True))) for point in product(*swept.values())]
+        points = [replace(base, **dict(zip(swept, point, strict=True))) for point in product(*swept.values())]
+        return [replace(point, k=point.depth_within(longest)) for point in points]
     except ForedraftError as error:
         raise ForedraftError(f"in {label}, {error}") from error
 
 
-def sweep_points(sweep: SweepSettings, base: DecodeSettings) -> list[DecodeSettings]:
+def sweep_points(sweep: SweepSettings, base: DecodeSettings, longest: int | None = None) -> list[DecodeSettings]:
     """The sweep around `base`, in its mode. Of the swept settings, sd has only K."""
     values = asdict(sweep)
     if not any(values.values()):
         return []
-    if base.fallback == "auto":
-        base = replace(base, fallback="redraft")
     if sweep.k:
         base = replace(base, cutoffs=None, leaf_cutoffs=None)
-    points = settings_grid(base, values, "eval.sweep")
+    points = settings_grid(base, values, "eval.sweep", longest)
     return list({point.k: point for point in points}.values()) if base.mode == "sd" else points
 
 
@@ -76,7 +81,8 @@ def project_other_runtimes(engine: Engine, answers: list[Answer], decode: Decode
     stride = math.ceil(max(len(answers) / BATCH_SIZE, tokens / MOST_TOKENS))
     answers = answers[::stride]
     recorded, best = RecordedAnswers(answers), dict[str, Any]()
-    for k in KS if decode.k == "auto" else [decode.depth]:
+    longest = longest_draft(engine.checkpoint) or KS[-1]
+    for k in sorted({min(k, longest) for k in KS}) if decode.k == "auto" else [decode.depth]:
         point = DecodeSettings("sd", k, copy=False, batch_size=decode.batch_size)
         row = sweep_row(engine, point, recorded.replay(engine, point), answers)
         if best and (row["projected_speedup"] or 0) <= (best["projected_speedup"] or 0):

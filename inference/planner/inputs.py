@@ -112,7 +112,7 @@ def measured_curves(curves: Curves, results: dict[str, Any]) -> Curves:
     def errors_in_percent(parameters: dict[str, Any]) -> list[float]:
         candidate, errors = replace(curves, **parameters), []
         for row in rows:
-            hit_rate, tokens = candidate.steady_state(row["k"], row["budget"], fast=False)
+            hit_rate, tokens = candidate.steady_state(row["k"], row["budget"], "redraft")
             errors += [100 * (hit_rate - row["hit_rate"]), 100 * (tokens / row["tokens_per_round"] - 1)]
         return errors
 

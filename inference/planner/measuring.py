@@ -101,6 +101,6 @@ def _project(device: Device, timing: Timing) -> dict[str, float]:
         "verify": costs.verify(batch, 1 if mode == "ar" else k + 1),
         "draft": costs.repairing(settings, batch) + costs.redrafting(settings, batch),
         "glue": costs.guessing(settings, batch),
-        "branches": costs.draft_passes(k) * costs.draft(batch, budget),
+        "branches": sum(costs.steps(settings, batch, budget)),
         "handoff": costs.link(batch, 1),
     }

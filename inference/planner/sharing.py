@@ -49,7 +49,8 @@ class Simulation:
         self.rng, self.cap = Random(0), Cap(serve.budget)
         self.shrinking = serve.shrink and verifiers > 1
         batch, k = settings.batch_size, settings.depth
-        self.passes_per_draft = costs.draft_passes(k)
+        self.fallback = costs.fallback(settings, fast=settings.fallback == "fast")
+        self.wave = costs.wave_branches(settings)
         self.message_seconds = handoff / 2  # the speculator's half: reading one message and answering it
         self.verify_seconds = costs.verify(batch, k + 1)
         self.turnaround = self.verify_seconds + max(costs.link(batch, k // 2 + 1) - self.message_seconds, 0)
@@ -83,7 +84,7 @@ class Simulation:
         counted = len(self.replies) * 3 // 4 // self.verifiers * self.verifiers
         replies, origins = self.replies[-1 - counted :], self.origins[len(self.origins) // 4 :]
         elapsed, idle = replies[-1].time - replies[0].time, replies[-1].idle - replies[0].idle
-        shares = {origin: origins.count(origin) / len(origins) for origin in ("redraft", "hit", "lookup")}
+        shares = {origin: origins.count(origin) / len(origins) for origin in ("redraft", "hit", "blind", "lookup")}
         tokens = sum(share * self.costs.curves.tokens(self.settings.depth, origin) for origin, share in shares.items())
         seconds = max(elapsed * self.verifiers / counted, self.verify_seconds)
         budget = mean(reply.budget for reply in replies)
@@ -112,15 +113,15 @@ class Simulation:
         elif not self.job:
             self._start_job(list(islice(self.unguessed, self.serve.batch)))
         elif self.serve.shrink and self.job.keys() <= self.waiting.keys():  # all other branches are dropped
-            passes_left = self.passes_per_draft - self.job_passes % self.passes_per_draft
-            self.now += passes_left * costs.draft(self.job_size, 1)
+            self.now += sum(costs.steps(settings, self.job_size, 1)[self.job_passes % settings.depth :])
             for request in list(self.job):
                 self._send(request, "hit")
         else:
-            self.now += costs.draft(self.job_size, min(self.job_budget, costs.wave))
+            steps = costs.steps(settings, self.job_size, min(self.job_budget, self.wave))
+            self.now += steps[self.job_passes % settings.depth]
             self.job_passes += 1
             requests = list(self.job)
-            if self.job_passes == self.passes_per_draft * math.ceil(self.job_budget / costs.wave):
+            if self.job_passes == settings.depth * math.ceil(self.job_budget / self.wave):
                 self.job = {}
             self._look_up(requests)
 
@@ -135,27 +136,29 @@ class Simulation:
         self.job = dict.fromkeys(batch)
         self.job_size, self.job_budget, self.job_passes = len(batch), self._granted_budget(), 0
         carried = all(request.origin != "lookup" for request in batch)
-        self.now += costs.repairing(settings, len(batch)) + costs.guessing(settings, len(batch), carried)
+        self.now += costs.caching(settings, len(batch)) + costs.guessing(settings, len(batch), carried)
+        self.now += costs.preparing(settings, len(batch))
         for request in batch:
             del self.unguessed[request]
             request.guessed, request.ready_after = True, None
             draw = self.rng.random()
             if draw < costs.curves.hit_rate(settings.depth, self.job_budget, request.origin):
-                rates = (
-                    costs.curves.hit_rate(settings.depth, waves * costs.wave, request.origin) for waves in count(1)
-                )
+                rates = (costs.curves.hit_rate(settings.depth, waves * self.wave, request.origin) for waves in count(1))
                 waves_needed = next(waves for waves, rate in enumerate(rates, 1) if draw < rate)
-                request.ready_after = waves_needed * self.passes_per_draft
+                request.ready_after = waves_needed * settings.depth
         self._look_up(batch)
 
     def _look_up(self, requests: list[_Request]) -> None:
-        for request in requests:
-            if request in self.waiting and request.guessed:
-                if request.ready_after is None:
-                    if self.settings.fallback == "fast":
-                        self._send(request, "lookup")
-                elif request not in self.job or request.ready_after <= self.job_passes:
-                    self._send(request, "hit")
+        due = [request for request in requests if request in self.waiting and request.guessed]
+        misses = [request for request in due if request.ready_after is None]
+        if misses and self.fallback == "blind":
+            self.now += self.settings.depth * self.costs.draft(len(misses), 1)
+        for request in due:
+            if request.ready_after is None:
+                if self.fallback != "redraft":
+                    self._send(request, self.fallback)
+            elif request not in self.job or request.ready_after <= self.job_passes:
+                self._send(request, "hit")
 
     def _send(self, request: _Request, origin: str) -> None:
         del self.waiting[request]

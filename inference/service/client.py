@@ -54,6 +54,7 @@ class ServiceSpeculator:
         self.taps = checkpoint.taps if checkpoint else None
         self.digest = checkpoint.digest if checkpoint else None
         self.vocabulary: Tensor | None = None
+        self.given = settings  # the user's, in which `auto` is not yet chosen
         self.spans: list[Span] = []  # stays empty: the service has another clock
         self.lost = 0  # rounds of a request that had no draft from the service
         # For one run.
@@ -77,7 +78,9 @@ class ServiceSpeculator:
         """Learn the drafter's taps and vocabulary. A service that is away is no error, but a wrong one is."""
         self._start(settings, 1, 1, None)
         self._handshake(blocking=True, strict=True)
+        longest = self.welcome and self.welcome.get("longest_draft")
         self.end()
+        self.given.depth_within(longest)
 
     def prepare(self, settings: DecodeSettings, profile: ProfileSource | None = None) -> DrafterSpec:
         """The service uses its own drafter's profile."""
@@ -143,7 +146,8 @@ class ServiceSpeculator:
         if not sent:
             return {}
         fast = self.fast_from is not None and len(verdicts) >= self.fast_from
-        link.send("verdicts", session=welcome["session"], verdicts=sent, fast=fast)
+        written = [protocol.write_verdict(verdict, welcome) for verdict in sent]
+        link.send("verdicts", session=welcome["session"], verdicts=written, fast=fast)
         self.joined = {verdict.request for verdict in sent}
         deadline = self.settings.service_timeout + SECONDS_A_TOKEN * sum(len(verdict.tokens) for verdict in sent)
         if (reply := link.receive("drafts", deadline)) is None:
@@ -161,9 +165,9 @@ class ServiceSpeculator:
         """What to send. A request that the service does not hold goes whole, in the first message that has room."""
         sent: list[Verdict] = []
         taps = verdicts[0].taps
-        # Generous sizes in JSON: 8 bytes a token, 128 a verdict, and 256 for the rest.
+        # Generous sizes in JSON: 8 bytes a token, 192 a verdict, and 256 for the rest.
         token_bytes = taps.shape[1] * taps.itemsize + 8
-        overhead = math.ceil((128 + ALIGNMENT) / token_bytes)  # in tokens, like `most` and `left`
+        overhead = math.ceil((192 + ALIGNMENT) / token_bytes)  # in tokens, like `most` and `left`
         left = most = min((welcome["message_bytes"] - 256) // token_bytes, protocol.LONGEST_JSON // 16)
         for verdict in sorted(verdicts, key=lambda verdict: verdict.request not in self.joined):
             history, joined = self.histories[verdict.request], verdict.request in self.joined
@@ -174,7 +178,9 @@ class ServiceSpeculator:
                 self._warn("size", f"a request's taps exceed its serve.message_mb={welcome['message_bytes'] / 1e6:g}")
             elif len(tokens) + overhead <= left:
                 left -= len(tokens) + overhead
-                sent.append(verdict if joined else Verdict(*verdict[:2], 0, tokens, torch.cat(history.taps)))
+                if not joined:
+                    verdict = verdict._replace(node=0, tokens=tokens, taps=torch.cat(history.taps))
+                sent.append(verdict)
         return sent
 
     def _handshake(self, blocking: bool, strict: bool = False) -> None:
@@ -214,6 +220,7 @@ class ServiceSpeculator:
         protocol.field(welcome, "session", str)
         for name in "slots", "message_bytes":
             protocol.integer(welcome.get(name), 1, 2**31, name)
+        protocol.field(welcome, "longest_draft", int, protocol.NOTHING)
         expect(self.digest in (None, protocol.field(welcome, "drafter", str)), "the drafter that was asked for")
         if self.vocabulary is None:
             taps, vocabulary = protocol.read_drafter(welcome, self.target)

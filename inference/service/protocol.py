@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foredraft.inference.messages import Draft, Verdict
 from foredraft.inference.sampling import HUGE
-from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.settings import DecodeSettings, Sampling
 from foredraft.inference.transport.encoding import decode, encode
 from foredraft.models.errors import ForedraftError
 from foredraft.models.source import Source
@@ -31,6 +31,7 @@ DRAFTING: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["temperature", "top_p", "cache_aware"], NUMBER),
     "copy": (bool, NOTHING),  # a verifier of release 0.3 sends neither
     "cutoffs": (list, NOTHING),
+    "fallback": (str, NOTHING),  # nor does one of release 0.4 send this
 }
 
 
@@ -90,20 +91,33 @@ def integers(values: Any, below: int, name: str) -> list[int]:
 
 
 def write_settings(settings: DecodeSettings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in DRAFTING} | _within_range(settings.sampling)._asdict()
+
+
+def write_verdict(verdict: Verdict, welcome: dict[str, Any]) -> list[Any]:
+    """A service that does not take a request's own sampling drafts by the session's, which changes no answer."""
+    fields = list(verdict[:-1])
+    return [*fields, _within_range(verdict.sampling)] if verdict.sampling and welcome.get("sampling") else fields
+
+
+def _within_range(sampling: Sampling) -> Sampling:
     """A temperature or top_k beyond the protocol's range samples as the largest within it does."""
-    values = {name: getattr(settings, name) for name in DRAFTING}
-    values["temperature"] = min(settings.temperature, HUGE)
-    values["top_k"] = settings.top_k and min(settings.top_k, 2**63 - 1)
-    return values
+    temperature, top_k, top_p = sampling
+    return Sampling(min(temperature, HUGE), top_k and min(top_k, 2**63 - 1), top_p)
 
 
-def read_settings(values: dict[str, Any], budget: int, vocabulary: int) -> DecodeSettings:
-    """`budget` is the most that is granted."""
+def read_settings(values: dict[str, Any], budget: int, vocabulary: int, longest: int | None = None) -> DecodeSettings:
+    """`budget` is the most that is granted, and `longest` a block drafter's largest K."""
     given = {name: field(values, name, *types) for name, types in DRAFTING.items()}
     expect(all(type(cutoff) in NUMBER for cutoff in given["cutoffs"] or ()), "cutoffs that are numbers")
     given["copy"] = bool(given["copy"])
+    given["fallback"] = given["fallback"] or "auto"
     try:
         settings = DecodeSettings("ssd", **given)
+        if longest is None:  # only blocks are prepared differently for it, so the others can share their batches
+            settings = replace(settings, fallback="auto")
+        elif settings.depth > longest:  # its `auto` could not know. It refuses a user's own K itself
+            settings = replace(settings, k=longest)
     except ForedraftError as error:
         raise Refused("settings", str(error)[:200]) from None
     integer(settings.top_k or 1, 1, 2**63, "top_k")
@@ -115,8 +129,8 @@ def read_settings(values: dict[str, Any], budget: int, vocabulary: int) -> Decod
 
 def read_verdict(value: Any, known: Container[int], settings: DecodeSettings, vocabulary: int, width: int) -> Verdict:
     """A request that is not `known` comes with its whole text. `width` is that of a row of taps."""
-    expect(type(value) is list and len(value) == len(Verdict._fields), "a verdict of five fields")
-    request, seed, node, tokens, taps = value
+    expect(type(value) is list and len(value) in (5, 6), "a verdict of five or six fields")
+    request, seed, node, tokens, taps, sampling = Verdict(*value)
     joins = integer(request, 0, 2**63, "a request") not in known
     integer(seed, 0, 2**31, "a seed")
     integer(node, 0, settings.size + 1, "a node")
@@ -125,7 +139,15 @@ def read_verdict(value: Any, known: Container[int], settings: DecodeSettings, vo
     expect(_floats(taps, count - joins, width), f"taps of {width} floats for each token but a text's first")
     # No mask hides a NaN, and a batch is shared with other clients.
     expect(not width or taps.abs().max().item() < LARGEST_TAP, "taps that are finite")
-    return Verdict(*value)
+    return Verdict(request, seed, node, tokens, taps, None if sampling is None else _read_sampling(sampling))
+
+
+def _read_sampling(value: Any) -> Sampling:
+    expect(type(value) is list and len(value) == len(Sampling._fields), "a sampling of three fields")
+    temperature, top_k, top_p = value
+    expect(type(temperature) in NUMBER and 0 <= temperature <= HUGE, "a temperature from 0 to 2^64")
+    expect(type(top_p) in NUMBER and 0 < top_p <= 1, "a top_p above 0 and at most 1")
+    return Sampling(temperature, None if top_k is None else integer(top_k, 1, 2**63, "top_k"), top_p)
 
 
 def read_draft(value: Any, settings: DecodeSettings, vocabulary: int, columns: int) -> Draft:

@@ -14,6 +14,7 @@ from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.branch_cache import BranchCache
 from foredraft.inference.speculator.fanout import RULES, FanoutRule
+from foredraft.inference.speculator.runner import longest_draft
 from foredraft.models.drafter import Drafter
 
 READ_AT_ONCE = 2048  # tokens
@@ -77,7 +78,7 @@ class Scheduler:
     @torch.inference_mode()
     def warm_up(self, settings: DecodeSettings, tap_width: int) -> None:
         """Pay what only the first passes cost, before a verifier's deadline runs."""
-        request = self.new_request(b"", settings, 4)
+        request = self.new_request(b"", replace(settings, k=settings.depth_within(longest_draft(self.drafter))), 4)
         self.ask({request: Verdict(request.number, 0, 0, [0, 0], torch.zeros(1, tap_width))}, fast=False)
         while self.busy:
             self.work()
@@ -109,7 +110,7 @@ class Scheduler:
             return "glue"
         self.batch = list(self.branching)
         if self.settings.shrink and self.branching and self.branching <= self.waiting.keys():
-            self._send_hits(self.branches, self.batch)  # all verdicts are in, so the other branches are dropped
+            self._send_prepared(self.branches, self.batch)  # all verdicts are in, so the other branches are dropped
         else:
             self.branches.step()
             if self.branches.full:
@@ -120,19 +121,21 @@ class Scheduler:
     def _missed(self, request: ServedRequest) -> bool:
         if request in self.unguessed:
             return self.shrinking
-        return request.branches is None or request.branches.find(self.waiting[request]) is None
+        return request.branches is None or not request.branches.covers(self.waiting[request])
 
     def _answer_without_pass(self, requests: Iterable[ServedRequest]) -> None:
-        """Hits whose branches are drafted, and misses that take the fast fallback."""
+        """Those whose drafts are prepared, and misses that take the fast fallback."""
+        ready: dict[BranchCache, list[ServedRequest]] = {}
         for request in requests:
             if request.branches is None:
                 continue
-            place = request.branches.find(self.waiting[request])
-            if place and place[1] < request.branches.drafted:
-                self._send_hits(request.branches, [request])
-            elif not place and request in self.fast:
+            if request.branches.is_ready(self.waiting[request]):
+                ready.setdefault(request.branches, []).append(request)
+            elif request in self.fast and not request.branches.covers(self.waiting[request]):
                 request.add(self.waiting.pop(request))
                 self._send(request, request.text.draft(request.settings), None, hit=False)
+        for branches, together in ready.items():
+            self._send_prepared(branches, together)
 
     def _next_batch(self, due: Iterable[ServedRequest]) -> list[ServedRequest]:
         """The oldest, and those that draft in the same way."""
@@ -164,12 +167,13 @@ class Scheduler:
             request.branches = self.branches
         self._answer_without_pass([request for request in requests if request in self.waiting])
 
-    def _send_hits(self, branches: BranchCache, requests: list[ServedRequest]) -> None:
-        hits = branches.look_up([self.waiting[request] for request in requests])
+    def _send_prepared(self, branches: BranchCache, requests: list[ServedRequest]) -> None:
+        prepared = branches.look_up([self.waiting[request] for request in requests])
         for request in requests:
             verdict = self.waiting.pop(request)
             request.add(verdict)
-            self._send(request, *hits[verdict.request], hit=True)
+            draft, states = prepared[verdict.request]
+            self._send(request, draft, states, draft.hit)
 
     def _send(self, request: ServedRequest, draft: Draft, states: Tensor | None, hit: bool | None) -> None:
         request.draft = draft._replace(hit=hit)

@@ -39,7 +39,7 @@ class ScratchCache:
     def load(self, requests: list[ServedRequest], settings: DecodeSettings) -> DraftBatch:
         """The batch is valid until the next `load`."""
         runner, cache = self.runner, self.runner.cache
-        scratch = runner.scratch_slots(settings, roots_at_once(settings, cache.device))
+        scratch = runner.scratch_slots(settings, roots_at_once(settings, runner))
         slots = max(len(request.text) for request in requests) + 2 * (settings.size + 1) + scratch
         # It only grows, and by doubling, because CUDA graphs hold its address.
         cache.reserve(

@@ -13,6 +13,7 @@ from foredraft.inference.service.scheduler import Scheduler
 from foredraft.inference.service.scratch import ServedRequest
 from foredraft.inference.service.settings import MOST_ROWS, ServeSettings
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.runner import longest_draft
 from foredraft.models.common.hardware import free_memory
 from foredraft.models.formats.checkpoint import Checkpoint, LanguageModelCheckpoint
 
@@ -53,7 +54,7 @@ class Sessions:
         self._check_drafter(hello)
         limits = self.settings
         given = protocol.field(hello, "settings", dict)
-        settings = protocol.read_settings(given, limits.budget, len(self.vocabulary))
+        settings = protocol.read_settings(given, limits.budget, len(self.vocabulary), longest_draft(self.checkpoint))
         rows = integer(hello.get("rows"), 1, MOST_ROWS + 1, "rows")
         slots = min(integer(hello.get("slots"), 1, 2**31, "slots"), limits.context)
         if len(self.open) >= limits.clients:
@@ -75,8 +76,10 @@ class Sessions:
             "drafter": self.digest,
             "taps": self.checkpoint.taps,
             "vocabulary": self.vocabulary if hello.get("vocabulary") is True else None,
+            "longest_draft": longest_draft(self.checkpoint),
             "slots": slots,
             "message_bytes": limits.message_bytes,
+            "sampling": True,
         }
 
     def _check_drafter(self, hello: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.fanout import FanoutRule, Guesses, Outcomes, guesses_copies
 from foredraft.inference.speculator.lookup import Lookup
 from foredraft.inference.speculator.paths import DraftPath
-from foredraft.inference.speculator.runner import DraftRunner, Roots
+from foredraft.inference.speculator.runner import DraftRunner, Glue
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,8 +44,8 @@ class DraftBatch:
         return [trees.get(index, root=0, depth=0) for index in range(len(rows))]
 
     @cached_property
-    def glue(self) -> Roots:
-        """A root at each node of the requests' drafts, which must have been sent by now."""
+    def glue(self) -> Glue:
+        """The nodes of the requests' drafts, which must have been sent by now."""
         carried = self.settings.glue == "carried"
         states = [request.states if carried else None for request in self.requests]
         return self.anchors.glue([request.draft for request in self.requests], states)

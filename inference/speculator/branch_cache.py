@@ -8,28 +8,34 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.batch import DraftBatch
 from foredraft.inference.speculator.fanout import Outcomes
 from foredraft.inference.speculator.paths import DraftPath, DraftTrees
-from foredraft.inference.speculator.runner import DraftJob
+from foredraft.inference.speculator.runner import DraftJob, DraftRunner
 from foredraft.models.common.hardware import to_device
 
 
 def wave_size(device: torch.device) -> int:
-    """Branches drafted as one batch: about as many as cost no more than reading the weights."""
+    """A request's rows in a pass over branches: about as many as cost no more than reading the weights."""
     return 16 if device.type == "cpu" else 64
 
 
-def roots_at_once(settings: DecodeSettings, device: torch.device) -> int:
+def branches_in_wave(settings: DecodeSettings, rows: int, branch_rows: int) -> int:
+    """Those that are drafted as one batch of about `rows` rows."""
+    return settings.wave(max(rows // branch_rows, 1))
+
+
+def roots_at_once(settings: DecodeSettings, runner: DraftRunner) -> int:
     """How many drafts grow together for one request."""
     if settings.mode != "ssd":
         return 1
-    return min(int(settings.budget), settings.wave(wave_size(device)))
+    return min(int(settings.budget), branches_in_wave(settings, wave_size(runner.cache.device), runner.branch_rows))
 
 
 class BranchCache:
-    """Filled best first, in waves, for as long as the verifier takes. A draft is the same however late it is
-    finished, so timing decides how long a hit takes, and never what it holds."""
+    """Filled for as long as the verifier takes: the drafter's fallback if it has one, then branches in waves, best
+    first. A draft is the same however late it is finished, so timing decides how long it takes, never what it holds."""
 
     def __init__(self, batch: DraftBatch, outcomes: Outcomes) -> None:
-        self.glue = batch.glue
+        self.glue, self.fallback = batch.glue, batch.glue.fallback
+        self.rows = {request: row for row, request in enumerate(batch.ids)}
         self.anchor_paths = batch.paths
         self.node_paths = [node_paths(draft) for draft in padded([request.draft for request in batch.requests])]
         self.nodes, self.tokens = outcomes
@@ -38,7 +44,7 @@ class BranchCache:
         for row, request in enumerate(batch.ids):
             for rank, (node, token) in enumerate(self.outcomes[row]):
                 self.index.setdefault((request, node, token), (row, rank))
-        self.wave = batch.settings.wave(wave_size(self.nodes.device))
+        self.wave = roots_at_once(batch.settings, batch.runner)
         self.waves: list[DraftTrees] = []
         self.job: DraftJob | None = None  # the wave under way
 
@@ -52,7 +58,10 @@ class BranchCache:
         return self.drafted >= self.nodes.shape[1]
 
     def step(self) -> None:
-        """One pass of the drafter."""
+        """One step of the drafter."""
+        if self.fallback and not self.fallback.ready:
+            self.fallback.prepare()
+            return
         if self.job:
             self.job.step()
         else:
@@ -67,8 +76,32 @@ class BranchCache:
         """The row and rank of a verdict's outcome, if it was guessed."""
         return self.index.get((verdict.request, verdict.node, verdict.tokens[-1]))
 
+    def covers(self, verdict: Verdict) -> bool:
+        """Whether `look_up` has a draft for it."""
+        return self.find(verdict) is not None or (self.fallback is not None and verdict.request in self.rows)
+
+    def is_ready(self, verdict: Verdict) -> bool:
+        """Whether that draft takes no further pass."""
+        if place := self.find(verdict):
+            return place[1] < self.drafted
+        return self.fallback is not None and self.fallback.ready
+
     def look_up(self, verdicts: list[Verdict]) -> dict[int, tuple[Draft, Tensor]]:
-        """By request: the draft of each hit, with its states. The texts must not hold the verdicts yet."""
+        """By request: the draft of each verdict that is covered, with its states. The texts must not hold them yet."""
+        hits = self._hits(verdicts)
+        misses = self._fall_back([each for each in verdicts if each.request not in hits and self.covers(each)])
+        found = hits | misses
+        return {request: (draft._replace(hit=request in hits), states) for request, (draft, states) in found.items()}
+
+    def _fall_back(self, misses: list[Verdict]) -> dict[int, tuple[Draft, Tensor]]:
+        if not misses or self.fallback is None:
+            return {}
+        outcomes = [(self.rows[verdict.request], verdict.node, verdict.tokens[-1]) for verdict in misses]
+        roots = self.fallback.roots(*map(list, zip(*outcomes, strict=True)))
+        trees = roots.draft([self._path(*outcome) for outcome in outcomes])
+        return {miss.request: trees.get(index, root=0, depth=len(miss.tokens)) for index, miss in enumerate(misses)}
+
+    def _hits(self, verdicts: list[Verdict]) -> dict[int, tuple[Draft, Tensor]]:
         hits, unfinished = {}, []
         for verdict in verdicts:
             if (place := self.find(verdict)) is None:

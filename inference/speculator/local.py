@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from time import perf_counter
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from foredraft.inference.speculator.batch import DraftBatch, RequestState
 from foredraft.inference.speculator.branch_cache import BranchCache, roots_at_once
 from foredraft.inference.speculator.fanout import Outcomes, load_rule
 from foredraft.inference.speculator.interface import DrafterSpec, ProfileSource
-from foredraft.inference.speculator.runner import make_runner
+from foredraft.inference.speculator.runner import longest_draft, make_runner
 from foredraft.models.drafter import Drafter
 from foredraft.models.errors import require
 
@@ -22,7 +23,7 @@ class LocalSpeculator:
     """`propose` answers the verifier. Under ssd, `speculate` follows it and runs while the target verifies.
 
     Where nobody calls `speculate`, as in replay, the drafts are the same: `propose` then guesses the outcomes
-    itself, and drafts only the branches that were hit.
+    itself, and drafts only the branches that are needed.
     """
 
     lost = 0
@@ -49,13 +50,14 @@ class LocalSpeculator:
     def begin(self, settings: DecodeSettings, rows: int, slots: int, fast_from: int | None = None) -> None:
         fits = settings.width <= len(self.drafter.vocabulary)
         require(fits, "decode.width", settings.width, "within the draft vocabulary")
+        settings = replace(settings, k=settings.depth_within(longest_draft(self.drafter)))
         self.end()
         self.settings = settings
         self.rule = load_rule(settings)
         self.fast_from = 1 if settings.fallback == "fast" else fast_from
 
         runner, device = self.runner, self.runner.cache.device
-        roots = roots_at_once(settings, device)
+        roots = roots_at_once(settings, runner)
         runner.cache.reserve(rows, slots + runner.scratch_slots(settings, roots))
         needed = runner.pass_bytes(settings, roots)
         if settings.mode == "ssd":
@@ -65,18 +67,18 @@ class LocalSpeculator:
     def propose(self, verdicts: list[Verdict]) -> list[Draft]:
         self.guess()
         guessed = set(self.requests) if self.branches else set()
-        hits = self.branches.look_up(verdicts) if self.branches else {}
+        prepared = self.branches.look_up(verdicts) if self.branches else {}
         self._start_round(verdicts)
 
         fast = self.fast_from is not None and len(verdicts) >= self.fast_from
-        fast_misses = guessed - hits.keys() if fast else set()
-        drafts = hits | self._redraft(self.requests.keys() - hits.keys() - fast_misses)
+        fast_misses = guessed - prepared.keys() if fast else set()
+        drafts = prepared | self._redraft(self.requests.keys() - prepared.keys() - fast_misses)
         for number, request in self.requests.items():
             if number in fast_misses:
                 draft, request.states = request.text.draft(self.settings), None
             else:
                 draft, request.states = drafts[number]
-            request.draft = draft._replace(hit=number in hits if number in guessed else None)
+            request.draft = draft._replace(hit=bool(draft.hit) if number in guessed else None)
         return [request.draft for request in self.requests.values()]
 
     def speculate(self, answered: Callable[[], bool]) -> None:

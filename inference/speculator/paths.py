@@ -57,11 +57,16 @@ class DraftPath:
             parents.append(leaf.parent)
         return tokens, parents
 
-    def goes_on(self, profile: Profile, depth: int) -> bool:
-        """Decided before the next token is drawn. Dropping a sampled token by its value would bias the answer."""
+    def goes_on(self, profile: Profile, depth: int, confidence: float | None = None) -> bool:
+        """Decided before the next token is drawn. Dropping a sampled token by its value would bias the answer.
+
+        `confidence` is the drafter's own estimate that the next token is accepted, if it has one.
+        """
         if len(self.tokens) == depth or not self.cutoffs:
             return len(self.tokens) < depth
-        expected = profile.mixture.long_match if self.in_long_match else profile.acceptance
+        expected = profile.acceptance if confidence is None else confidence
+        if self.in_long_match:
+            expected = profile.mixture.long_match
         return self.prob * expected >= self.cutoffs[min(len(self.tokens), len(self.cutoffs)) - 1]
 
     def finished_by_copying(self, profile: Profile, depth: int) -> "DraftPath":

@@ -1,4 +1,4 @@
-"""A recurrent drafter's chains and trees, growing from many roots at once, one depth a pass."""
+"""Chains and trees, growing from many roots at once, one depth a step."""
 
 import math
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.inference import noise
-from foredraft.inference.sampling import argmax, top, warp
+from foredraft.inference.sampling import argmax, top, warp_each
 from foredraft.inference.speculator.mixture import Candidate
 from foredraft.inference.speculator.paths import DraftPath, DraftTrees
 from foredraft.models.common.hardware import to_device
 
 if TYPE_CHECKING:
-    from foredraft.inference.speculator.recurrent import DraftRows
+    from foredraft.inference.speculator.rows import DraftRows
 
 RUNNERS_UP = 2  # at each depth of a chain, that may join it as leaves
 
@@ -42,10 +42,10 @@ class TreeBuilder:
     """
 
     def __init__(self, roots: "DraftRows", paths: list[DraftPath]) -> None:
-        self.rows = roots  # those of the latest pass
+        self.rows = roots  # those of the latest depth
         self.settings = roots.settings
-        self.scorer = roots.runner.scorer
-        self.vocabulary = roots.runner.drafter.vocabulary
+        self.scorer = roots.scorer
+        self.vocabulary = roots.scorer.drafter.vocabulary
         self.shape = roots.state.shape[:2]  # requests, and roots of each
         self.paths = [] if self.settings.drafter_alone else list(paths)
         self.growing = [True] * len(self.paths)  # chains only
@@ -53,7 +53,7 @@ class TreeBuilder:
         self.keys = None
         if self.settings.samples_drafts:
             # Keyed by the root, so that no later round reuses noise on which a hit or a miss has depended.
-            self.keys = noise.keys(roots.seeds, roots.next_positions(), noise.DRAFT)
+            self.keys = noise.keys(roots.samplers.seeds, roots.next_positions, noise.DRAFT)
         self.levels: list[TreeLevel] = []
         self.levels.append(self._chain_level() if self.settings.width == 1 else self._tree_level(None, None))
 
@@ -107,7 +107,7 @@ class TreeBuilder:
         return DraftTrees(trees, states, probabilities, by_depth=True)
 
     def finish_on_device(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
-        """Run the passes that are left, and keep the best nodes. Returns the arguments of `DraftTrees.fetch`."""
+        """Run the steps that are left, and keep the best nodes. Returns the arguments of `DraftTrees.fetch`."""
         while not self.done:
             self.step()
         fields = zip(*self.levels, strict=True)
@@ -138,7 +138,7 @@ class TreeBuilder:
         """The tokens, and the distributions that they were drawn from."""
         assert self.keys is not None
         settings = self.settings
-        q = warp(self.rows.logits, settings).softmax(-1)
+        q = warp_each(self.rows.logits, self.rows.samplers.samplings).softmax(-1)
         if settings.cache_aware < 1 and settings.mode == "ssd":
             # Holding back the tokens that will be guessed makes the bonus token fall among them more often.
             guesses_per_node = math.ceil(int(settings.budget) / (settings.depth + 1))
@@ -155,7 +155,7 @@ class TreeBuilder:
         """
         acceptance = self.scorer.profile.acceptance
         matches = [path.matches for path in self.paths]
-        candidates = self.scorer.candidates(warp(self.rows.logits, self.settings), matches, 1)
+        candidates = self.scorer.candidates(warp_each(self.rows.logits, self.rows.samplers.samplings), matches, 1)
         chosen = [
             best if best.copied and best.prob > acceptance else Candidate(max(best.prob, acceptance), token)
             for (best, *_), token in zip(candidates, sampled.flatten().tolist(), strict=True)
@@ -167,19 +167,22 @@ class TreeBuilder:
     def _extend_paths(self, chosen: list[list[Candidate]]) -> Tensor:
         """Add its first candidate to each chain that is growing. The rows of the others run along as padding."""
         profile, depth = self.scorer.profile, self.settings.depth
+        tokens = to_device([candidates[0].token for candidates in chosen], self.vocabulary.device).view(self.shape)
+        may_stop = len(self.levels) + 1 < depth and any(path.cutoffs for path in self.paths)
+        confidences = self.rows.confidences(tokens) if may_stop else None
+        # A long match needs no step of the drafter, unless for the states that the glue takes.
+        needs_states = self.settings.mode == "ssd" and self.rows.state.shape[-1] > 0
         for row, candidates in enumerate(chosen):
             if not self.growing[row]:
                 continue
             path = self.paths[row].then(*candidates)
-            # A long match needs no pass of the drafter. Under ssd it does, for the states that the glue takes.
-            if path.cutoffs and self.settings.mode != "ssd" and path.in_long_match:
+            if path.cutoffs and path.in_long_match and not needs_states:
                 self.paths[row] = path.finished_by_copying(profile, depth)
                 self.growing[row] = False
             else:
                 self.paths[row] = path
-                self.growing[row] = path.goes_on(profile, depth)
-        tokens = [candidates[0].token for candidates in chosen]
-        return to_device(tokens, self.vocabulary.device).view(*self.shape, 1)
+                self.growing[row] = path.goes_on(profile, depth, confidences[row] if confidences else None)
+        return tokens[..., None]
 
     def _tree_level(self, parent_scores: Tensor | None, parent_numbers: Tensor | None) -> TreeLevel:
         """The children of the latest rows. The roots have neither scores nor numbers."""

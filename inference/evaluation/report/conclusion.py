@@ -4,6 +4,7 @@ from foredraft.inference.evaluation.report.evaluation_tables import Results, eva
 from foredraft.inference.evaluation.report.tables import printable
 
 TERMINAL_TABLES = ("sweep", "batch_sizes", "verifier_share", "modes")  # the main one last, next to the conclusion
+FUSED = "fused"  # the path of the drafter's layers, and of the targets that we run ourselves
 LEAST_ADAPTATION = 1.01  # a smaller gain over `init` is within validation's noise
 
 
@@ -37,6 +38,11 @@ def cautions(results: Results) -> list[str]:
         )
     if results.get("compile_failed"):
         lines.append("Warning: compiling failed, so these speeds are those of uncompiled layers.")
+    if (path := results.get("target_path", FUSED)) != FUSED and results["modes"].keys() - {"ar"}:
+        lines.append(
+            f"The target ran on a slower path than the drafter ({path}), "
+            "so an engine with a faster ar may gain less from drafting."
+        )
     if seen := results.get("prompts_trained_on"):
         lines.append(f"Warning: {seen} of these prompts are also in the training data, which flatters the drafter.")
     if trained_for := results.get("trained_for"):

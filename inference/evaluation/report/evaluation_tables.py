@@ -8,6 +8,7 @@ from foredraft.inference.settings import MODES
 Results = dict[str, Any]  # what `results.json` holds
 
 METRICS = ("mode", "tokens_per_second", "speedup", "tokens_per_round", "hit_rate")
+WAITS = ("redraft_rate", "wait_share")
 
 
 def evaluation_tables(results: Results) -> dict[str, Table]:
@@ -26,7 +27,7 @@ def evaluation_tables(results: Results) -> dict[str, Table]:
     ]
     contexts = [row | {"mode": mode["mode"]} for mode in modes for row in mode.get("by_context", [])]
     tables = {
-        "modes": make_table("Speed, with 95% intervals" if prompts > 1 else "Speed", modes, *METRICS),
+        "modes": make_table("Speed, with 95% intervals" if prompts > 1 else "Speed", modes, *METRICS, *WAITS),
         "setup": make_table("Setup", modes, "mode", "k", "drafted_per_round", "budget", "hardware"),
         "categories": make_table("By category", categories, "category", "prompts", *METRICS),
         "without_loops": make_table(
@@ -38,7 +39,9 @@ def evaluation_tables(results: Results) -> dict[str, Table]:
             "With ar and sd on only the cores that ssd's verifier has", _mode_rows(results["verifier_share"]), *METRICS
         ),
         "contexts": make_table("By length of context", contexts, "mode", "context", "rounds", "tokens_per_round"),
-        "batch_sizes": make_table("By batch size", batches, "batch_size", *METRICS, "seconds_per_token", "k", "budget"),
+        "batch_sizes": make_table(
+            "By batch size", batches, "batch_size", *METRICS, *WAITS, "seconds_per_token", "k", "budget"
+        ),
         "sweep": make_table("Sweep, by replay", results["sweep"], *COLUMNS),
     }
     return {name: table for name, table in tables.items() if table.rows}

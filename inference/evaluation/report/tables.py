@@ -29,6 +29,8 @@ COLUMNS: Columns = {
     "tokens_per_round": ("tokens a round", "{:.2f}"),
     "drafted_per_round": ("drafted a round", "{:.1f}"),
     "hit_rate": ("hit rate", "{:.2f}"),
+    "redraft_rate": ("redraft rate", "{:.2f}"),
+    "wait_share": ("target's wait", "{:.1%}"),
 }
 GROUP_LABELS = ("category", "prompts", "batch_size")  # shown only where a group of rows starts, so that it stands out
 FORMULA_STARTS = ("=", "+", "-", "@")

@@ -1,21 +1,20 @@
 """The runner of recurrent drafters, such as EAGLE-3: a row takes its parent's state, and a pass adds one depth."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foredraft.inference import noise
 from foredraft.inference.messages import Draft, Verdict, node_depths, padded, tree_masks
 from foredraft.inference.runtime.kv_cache import KVCache, KVView
 from foredraft.inference.runtime.memory import branch_bytes, logit_bytes
-from foredraft.inference.sampling import temperature, warp
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator.mixture import Candidate, CandidateScorer
-from foredraft.inference.speculator.paths import DraftPath, DraftTrees
-from foredraft.inference.speculator.tree import TreeBuilder, pick
+from foredraft.inference.speculator.mixture import CandidateScorer
+from foredraft.inference.speculator.rows import DraftRows, Samplers
+from foredraft.inference.speculator.runners.rounds import joining, padded_taps
+from foredraft.inference.speculator.tree import pick
 from foredraft.models.common.hardware import to_device
 from foredraft.models.drafter import Drafter
 from foredraft.models.layers import Context
@@ -23,6 +22,8 @@ from foredraft.models.layers import Context
 
 class RecurrentRunner:
     """Implements `DraftRunner`."""
+
+    branch_rows = 1
 
     def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter
@@ -42,10 +43,10 @@ class RecurrentRunner:
         """At depth 0. Returns the new states, and what the head reads."""
         return self.drafter(tokens, self.drafter.read(taps), context)
 
-    def repair(self, verdicts: list[Verdict], lengths: list[int], settings: DecodeSettings) -> "DraftRows":
-        self.cache.arrange([verdict.request for verdict in verdicts])
+    def repair(self, verdicts: list[Verdict], lengths: list[int], settings: DecodeSettings) -> "RecurrentRows":
+        self.cache.arrange([verdict.request for verdict in verdicts], max(lengths))
         slots = [self.cached_slots(length) for length in lengths]
-        joins = [len(verdict.tokens) == length for verdict, length in zip(verdicts, lengths, strict=True)]
+        joins = joining(verdicts, lengths)
         anchors = {} if all(joins) else self._append(verdicts, joins, slots, settings)
         for row, verdict in enumerate(verdicts):
             if joins[row]:
@@ -54,28 +55,20 @@ class RecurrentRunner:
         rows = range(len(verdicts))
         state = torch.stack([anchors[row][0] for row in rows])[:, None]
         hidden = torch.stack([anchors[row][1] for row in rows])[:, None]
-        seeds = to_device([verdict.seed for verdict in verdicts], self.device)
+        samplers = Samplers.of(verdicts, settings, self.device)
         view = self.cache.view(slots)
-        positions = view.lengths[:, None] - 1
+        logits, next_positions = self.drafter.head(hidden), view.lengths[:, None] + self.shift
         tree_mask = torch.empty(len(verdicts), 1, 0, dtype=torch.bool, device=self.device)
-        return DraftRows(self, settings, view, seeds, state, self.drafter.head(hidden), positions, tree_mask)
+        return RecurrentRows(self.scorer, settings, samplers, logits, next_positions, state, self, view, tree_mask)
 
     def _append(
         self, verdicts: list[Verdict], joins: list[bool], slots: list[int], settings: DecodeSettings
     ) -> dict[int, list[Tensor]]:
-        """Cache one round of each request in one pass. By row, the outputs at its last token.
-
-        Joining requests run along as padding, which their prefill overwrites.
-        """
+        """Cache one round of each request in one pass. By row, the outputs at its last token."""
         new_tokens = [[] if join else verdict.tokens for verdict, join in zip(verdicts, joins, strict=True)]
-        width = max(map(len, new_tokens))
-        if self.cache.graphs:  # few shapes. A busy service may bring two rounds at once
-            width += -width % (settings.depth + 1)
+        taps = padded_taps(verdicts, joins, self.cache, settings)
+        width = taps.shape[1]
         tokens = to_device([new + [0] * (width - len(new)) for new in new_tokens], self.device)
-        taps = self.cache.kv.new_zeros(len(verdicts), width, verdicts[0].taps.shape[-1])
-        for row, verdict in enumerate(verdicts):
-            if not joins[row]:
-                taps[row, : len(verdict.tokens)] = verdict.taps
         view = self.cache.view([end - len(new) for end, new in zip(slots, new_tokens, strict=True)])
         outputs = view.run(self.step_from_taps, *view.causal(width), tokens, taps)
         return {row: [output[row, len(new) - 1] for output in outputs] for row, new in enumerate(new_tokens)}
@@ -90,7 +83,7 @@ class RecurrentRunner:
         _, hidden = self._prefill(0, text, taps)
         return self.drafter.head(hidden[0, -count:])
 
-    def dummy_pass(self, requests: int, rows: int, context: int) -> Callable[[], Tensor]:
+    def dummy_step(self, requests: int, rows: int, context: int) -> Callable[[], Tensor]:
         self.cache.reserve(requests, context + rows)
         view = self.cache.view([context] * requests)
         tokens = torch.zeros(requests, rows, dtype=torch.long, device=self.device)
@@ -111,76 +104,63 @@ class RecurrentRunner:
 
 
 @dataclass(frozen=True)
-class DraftRows:
-    """Rows that the drafter has run. Implements `Roots`: a draft can start from each of them."""
+class RecurrentRows(DraftRows):
+    """Rows that the drafter has run. They are its `Anchors`, its `Glue` and its `Roots` alike."""
 
     runner: RecurrentRunner
-    settings: DecodeSettings
     view: KVView  # repaired up to the anchors. Deeper rows go into the scratch slots after them
-    seeds: Tensor  # [requests]
-    state: Tensor  # [requests, rows, width]
-    logits: Tensor  # [requests, rows, draft vocabulary]
-    positions: Tensor  # [requests, rows]
     tree_mask: Tensor  # [requests, rows, scratch slots in use]: the row and its ancestors
+
+    fallback = None  # every row takes the bonus token, so nothing can be prepared without it
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.state, self.logits, self.positions, self.tree_mask
+        return self.state, self.logits, self.next_positions, self.tree_mask
 
-    def with_tensors(self, *tensors: Tensor) -> "DraftRows":
-        """Other rows of the same requests."""
-        return DraftRows(self.runner, self.settings, self.view, self.seeds, *tensors)
+    def with_tensors(self, *tensors: Tensor) -> "RecurrentRows":
+        state, logits, next_positions, tree_mask = tensors
+        return replace(self, state=state, logits=logits, next_positions=next_positions, tree_mask=tree_mask)
 
-    def select(self, requests: list[int]) -> "DraftRows":
-        if len(requests) == len(self.seeds):
+    def select(self, requests: list[int]) -> "RecurrentRows":
+        if len(requests) == len(self.logits):
             return self
-        index = to_device(requests, self.seeds.device)
+        index = to_device(requests, self.runner.device)
         view = self.view.copy_of(index, self.runner.scratch_slots(self.settings, roots=1))
         tensors = [tensor[index] for tensor in self.tensors]
-        return DraftRows(self.runner, self.settings, view, self.seeds[index], *tensors)
+        return replace(self, view=view, samplers=self.samplers.select(requests)).with_tensors(*tensors)
 
-    def candidates(self, paths: list[DraftPath], count: int) -> list[list[Candidate]]:
-        return self.runner.scorer.candidates(self.noisy_logits(), [path.matches for path in paths], count)
+    def as_one_graph(self, key: Hashable, work: Callable[..., tuple], *inputs: Tensor) -> tuple:
+        def on_view(view: KVView, *tensors: Tensor) -> tuple:
+            return work(replace(self, view=view), *tensors)
 
-    def start(self, paths: list[DraftPath]) -> TreeBuilder:
-        return TreeBuilder(self, paths)
+        tail = self.tree_mask.shape[-1] + self.state.shape[1] * (self.settings.depth - 1) * self.settings.width
+        return self.view.repeatable(key, tail, on_view, *inputs)
 
-    def draft(self, paths: list[DraftPath]) -> DraftTrees:
-        settings = self.settings
-        if not settings.drafter_alone:  # the host has a part in each depth, so they cannot be one CUDA graph
-            return TreeBuilder(self, paths).finish()
-
-        def all_depths(view: KVView, *tensors: Tensor) -> tuple:
-            return TreeBuilder(DraftRows(self.runner, settings, view, *tensors), paths).finish_on_device()
-
-        tail = self.tree_mask.shape[-1] + self.state.shape[1] * (settings.depth - 1) * settings.width
-        return DraftTrees.fetch(*self.view.repeatable(repr(settings), tail, all_depths, self.seeds, *self.tensors))
-
-    def fork(self, nodes: Tensor, tokens: Tensor) -> "DraftRows":
+    def fork(self, nodes: Tensor, tokens: Tensor) -> "RecurrentRows":
         return self.extend(nodes, tokens, forks=True)
 
-    def extend(self, parents: Tensor | None, tokens: Tensor, forks: bool = False) -> "DraftRows":
-        """One depth more: each of `tokens` follows the row that `parents` names, or by default the row in its place."""
-        state, positions, tree_mask = self.state, self.positions + 1, self.tree_mask
+    def extend(self, parents: Tensor | None, tokens: Tensor, forks: bool = False) -> "RecurrentRows":
+        state, next_positions, tree_mask = self.state, self.next_positions, self.tree_mask
         if parents is not None:
-            state, positions, tree_mask = (pick(tensor, parents) for tensor in (state, positions, tree_mask))
+            state, next_positions, tree_mask = (pick(tensor, parents) for tensor in (state, next_positions, tree_mask))
         if forks:
             state = self.runner.drafter.fork(tokens, state)
         requests, width = tokens.shape
         diagonal = torch.eye(width, dtype=torch.bool, device=tokens.device).expand(requests, width, width)
         tree_mask = torch.cat([tree_mask, diagonal], dim=-1)
-        state, logits = self.view.run(self.runner.step, positions, tree_mask, tokens, state)
-        return self.with_tensors(state, logits, positions, tree_mask)
+        state, logits = self.view.run(self.runner.step, next_positions - self.runner.shift, tree_mask, tokens, state)
+        return self.with_tensors(state, logits, next_positions + 1, tree_mask)
 
-    def glue(self, drafts: list[Draft], states: list[Tensor | None]) -> "DraftRows":
+    def glue(self, drafts: list[Draft], states: list[Tensor | None]) -> "RecurrentRows":
         """With the `states` that the nodes took in drafting, one pass does. Without, each pass makes one more
         depth right, so K passes unroll afresh."""
-        device = self.seeds.device
+        device = self.runner.device
         drafts = padded(drafts)
         tokens, parents = to_device([[draft.tokens, draft.parents] for draft in drafts], device).unbind(1)
         size = tokens.shape[1]
         tree_mask = tree_masks(drafts, device)[:, :, 1:]
-        positions = self.positions + to_device([node_depths(draft) for draft in drafts], device)
+        next_positions = self.next_positions + to_device([node_depths(draft) for draft in drafts], device)
+        positions = next_positions - (1 + self.runner.shift)
 
         fresh = self.state.expand(-1, size, -1)
         carried = torch.stack(
@@ -197,16 +177,4 @@ class DraftRows:
             state, logits = self.view.run(self.runner.step, positions[:, 1:], tree_mask[:, 1:], tokens, inputs)
             state = torch.cat([self.state, state], dim=1)
             fresh = pick(state, parents)
-        return self.with_tensors(state, torch.cat([self.logits, logits], dim=1), positions, tree_mask)
-
-    def next_positions(self) -> Tensor:
-        """Where in its text the token stands that each row predicts."""
-        return self.positions + (1 + self.runner.shift)
-
-    def noisy_logits(self) -> Tensor:
-        """Logits of the token that the target will choose. Shared noise is known beforehand, so it is added."""
-        if not self.settings.shares_noise:
-            return self.logits
-        keys = noise.keys(self.seeds, self.next_positions())
-        gumbel_noise = noise.gumbel(keys, self.runner.drafter.vocabulary)
-        return (warp(self.logits, self.settings) + gumbel_noise) * temperature(self.settings)
+        return self.with_tensors(state, torch.cat([self.logits, logits], dim=1), next_positions, tree_mask)
