@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from foredraft import stages
 from foredraft.data.corpus import Corpus
 from foredraft.data.settings import ServerSettings
+from foredraft.inference.auto.cost_model import Costs, Curves
 from foredraft.models.common import files, stamps
 from foredraft.models.drafter import drafter_settings
 from foredraft.models.errors import ForedraftError
@@ -255,7 +256,9 @@ def test_a_checkpoint_with_more_hits_beats_one_with_slightly_longer_rounds(sourc
 
     def validated(*_):
         tokens, hits = next(rounds)
-        speedup = projected_speedup(tokens, hits, k=5, cost=0.05)
+        speedup = projected_speedup(
+            tokens, hits, k=5, costs=Costs(Curves.of(tiny.PROFILE), lambda *_: 1.0, lambda *_: 0.05, wave=1)
+        )
         return {"tokens_per_round": tokens, "hit_rate": hits, "projected_speedup": speedup}, tiny.PROFILE
 
     monkeypatch.setattr(Validation, "run", validated)

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from foredraft.data.shards import answer_seed
-from foredraft.inference.auto.cost_model import Costs, Curves
+from foredraft.inference.auto.cost_model import BlockCosts, Costs, Curves, Timer
 from foredraft.inference.auto.profile import Fitted, fit_profile
 from foredraft.inference.evaluation.metrics import hit_rate, tokens_per_round
 from foredraft.inference.replay import Recording
 from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.speculator.runner import longest_draft
 from foredraft.inference.speedups.apply import speed_up
+from foredraft.models.block_drafter import BlockDrafter
 from foredraft.models.drafter import ASSUMED_PROFILE, Profile, TrainableDrafter
 from foredraft.models.formats.weights import Weights
 from foredraft.train.feed import Feed
@@ -35,7 +38,8 @@ class Validation:
         frozen = copy.deepcopy(drafter, shared).requires_grad_(False).to(dtype)
         speed_up(frozen, compile=False, lossy=True)
         fitted = fit_profile(frozen, self.recordings, self.settings)
-        return validation_figures(fitted, drafter, self.settings.depth), fitted.profile
+        k = self.settings.depth_within(longest_draft(drafter))
+        return validation_figures(fitted, drafter, k), fitted.profile
 
 
 def validation_figures(fitted: Fitted, drafter: TrainableDrafter, k: int) -> dict[str, Any]:
@@ -43,7 +47,7 @@ def validation_figures(fitted: Fitted, drafter: TrainableDrafter, k: int) -> dic
     return {
         "tokens_per_round": tokens,
         "hit_rate": hits,
-        "projected_speedup": projected_speedup(tokens, hits or 0.0, k, pass_cost(drafter)),
+        "projected_speedup": projected_speedup(tokens, hits or 0.0, k, costs_by_weights(drafter)),
         "drafter_alone": tokens_per_round(fitted.alone),
     }
 
@@ -59,14 +63,22 @@ def describe_validation(checkpoint: Path) -> str:
     )
 
 
-def pass_cost(drafter: TrainableDrafter) -> float:
-    """A pass of the drafter, in passes of the target. By weight counts, so that a run's choice is repeatable."""
-    weights = sum(weight.numel() for weight in drafter.parameters()) - drafter.embedding.weight.numel()
-    return weights / drafter.source.parameters
+def costs_by_weights(drafter: TrainableDrafter) -> Costs:
+    """In passes of the target. By the weights that are read, so that a run's choice is repeatable."""
+
+    def cost(*modules: nn.Module) -> Timer:
+        parts = (part for module in modules for part in module.modules() if not isinstance(part, nn.Embedding))
+        weights = sum(weight.numel() for part in parts for weight in part.parameters(recurse=False))
+        return lambda *_: weights / drafter.source.parameters
+
+    curves = Curves.of(ASSUMED_PROFILE)  # not read: tokens and hits are replayed
+    if not isinstance(drafter, BlockDrafter):
+        return Costs(curves, lambda *_: 1.0, cost(drafter), wave=1)
+    markov, layers = cost(getattr(drafter, "markov_head", nn.Identity())), cost(drafter.stack, drafter.head)
+    size, context = drafter.settings.block_size, cost(drafter.fc)
+    return BlockCosts(curves, lambda *_: 1.0, markov, wave=1, layers=layers, block_size=size, context=context)
 
 
-def projected_speedup(tokens: float, hits: float, k: int, cost: float) -> float:
-    """Of ssd over ar, where a pass of the target takes 1 and a pass of the drafter `cost`."""
-    curves = Curves.of(ASSUMED_PROFILE)  # not read: tokens and hits were replayed
-    costs = Costs(curves, verify=lambda *_: 1.0, draft=lambda *_: cost, wave=1)
+def projected_speedup(tokens: float, hits: float, k: int, costs: Costs) -> float:
+    """Of ssd over ar."""
     return tokens / costs.uninterrupted_seconds(k, hits)
