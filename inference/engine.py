@@ -21,6 +21,7 @@ from foredraft.inference.runtime.placement import Placement
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.interface import Speculator
 from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.inference.speculator.runner import longest_draft
 from foredraft.inference.transport.speculators import NO_DRAFTER, Speculators
 from foredraft.models.chat.prompts import check_fits, encode_prompt
 from foredraft.models.common.hardware import explaining_out_of_memory, running_on
@@ -78,6 +79,7 @@ class Engine:
         self.target = target = target or TargetSettings()
         modes = modes or [settings.mode]
         self.source, self.checkpoint = open_models(checkpoint, target, modes)
+        settings.depth_within(longest_draft(self.checkpoint))  # refuses a K past the block before anything is loaded
         self.placement = placement = Placement.choose(target, settings)
         self.speculators = Speculators(checkpoint, self.checkpoint, self.source, settings, placement, target.compile)
         self.scheduler = Scheduler(self)
