@@ -9,6 +9,7 @@ from foredraft.inference.speedups.apply import speed_up, use_huge_pages
 from foredraft.inference.target import Target
 from foredraft.inference.targets.choice import transformers_target
 from foredraft.inference.targets.fused import FusedTarget
+from foredraft.inference.tensor_parallel.target import TensorParallelTarget
 from foredraft.inference.verifier import Verifier
 from foredraft.models.common.hardware import DTYPES, choose_dtype, make_current
 from foredraft.models.drafter import Drafter
@@ -16,6 +17,7 @@ from foredraft.models.formats.checkpoint import Checkpoint, LanguageModelCheckpo
 from foredraft.models.source import Source
 from foredraft.models.targets.fused import load_fused, why_not_fused
 from foredraft.models.targets.pretrained import load_pretrained
+from foredraft.models.targets.sharding import choose_devices, device_map, why_not_parallel
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,11 @@ def load_verifier(
 ) -> Verifier:
     """`devices` is the setting `target.devices`, and `taken` the speculator's device, if there is one."""
     make_current(device)
-    return Verifier(load_target(source, DTYPES[choose_dtype(dtype, device)], device, compile))
+    weights_dtype = DTYPES[choose_dtype(dtype, device)]
+    chosen = choose_devices(source, weights_dtype, device, devices, taken)
+    if chosen == [device]:
+        return Verifier(load_target(source, weights_dtype, device, compile))
+    return Verifier(_load_split_target(source, weights_dtype, device, chosen))
 
 
 def load_target(source: Source, dtype: torch.dtype, device: torch.device, compile: bool) -> Target:
@@ -44,6 +50,16 @@ def load_target(source: Source, dtype: torch.dtype, device: torch.device, compil
     target = transformers_target(model, source)
     log.info("The target %s, so it runs on %s", reason, target.path)
     return target
+
+
+def _load_split_target(source: Source, dtype: torch.dtype, home: torch.device, devices: list[torch.device]) -> Target:
+    names = ", ".join(map(str, devices))
+    if (reason := why_not_parallel(source, devices)) is None:
+        log.info("The target runs tensor-parallel on %s", names)
+        return TensorParallelTarget(source, dtype, home, devices)
+    log.warning("The target's layers take turns on %s, which adds memory but no speed: %s", names, reason)
+    model = load_pretrained(source, dtype, home, device_map=device_map(source, home, devices))
+    return transformers_target(model, source)
 
 
 def load_drafter(
