@@ -2,9 +2,9 @@
 
     python benchmarks/answers.py TARGET [--prompts 1024] [--lengths 32 512] [--batch-sizes 32 64 128 256]
 
-TARGET is a hub id or a model folder with a tokenizer. Both sides answer the same file greedily, in bfloat16, on the
-default device, up to the same stop tokens and length. Each is warmed up, and each time runs from the file to the last
-answer, loading the model included. The command's also includes starting Python and reading the compiler's cache.
+TARGET is a hub id or a model folder with a tokenizer. Both sides answer the same file greedily, in the dtype that is
+fast on the default device, up to the same stop tokens and length. Each is warmed up, and each time runs from the file
+to the last answer, loading the model included. The command's also includes starting Python.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from time import perf_counter
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
 from foredraft import stages
@@ -29,9 +29,10 @@ from foredraft.conf.schema import Config
 from foredraft.data.corpus import Corpus
 from foredraft.data.settings import NEW_TOKENS, DataSettings
 from foredraft.models.chat.prompts import encode_prompt
-from foredraft.models.common.hardware import describe, pick_device
+from foredraft.models.common.hardware import DTYPES, choose_dtype, describe, pick_device
 from foredraft.models.settings import TargetSettings
 from foredraft.models.source import Source
+from foredraft.models.targets.pretrained import load_pretrained
 
 DEVICE = pick_device(None, "device")
 WARM_UP_TOKENS = 3
@@ -49,7 +50,7 @@ def write_prompts(source: Source, path: Path, count: int, length: int) -> None:
 
 def by_generate(source: Source, path: Path, batch_size: int, new_tokens: int, limit: int | None = None) -> int:
     """Prompts are sorted by length, which spares it most padding."""
-    model = AutoModelForCausalLM.from_pretrained(source.name, dtype=torch.bfloat16, device_map=DEVICE)
+    model = load_pretrained(source, DTYPES[choose_dtype("auto", DEVICE)], DEVICE)
     # The model's own settings may add sampling or penalties.
     model.generation_config = GenerationConfig(eos_token_id=sorted(source.stop_tokens) or None, pad_token_id=0)
     rows = path.read_text().splitlines()[:limit]

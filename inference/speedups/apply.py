@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from foredraft.inference.speedups.compiling import FEW_ROWS, CompiledBlock, StagedBlock, compile_block
+from foredraft.inference.speedups.packed_experts import is_experts, prepack_experts
 from foredraft.inference.speedups.prepacking import PackedLinear, prepack
 from foredraft.models.common.hardware import working_on
 from foredraft.models.layers import Block, Mlp, Stack
@@ -51,6 +52,8 @@ def _pack(module: nn.Module, lossy: bool) -> None:
     for name, child in module.named_children():
         if type(child) is nn.Linear and type(child.weight) is nn.Parameter:  # not quantised, and not sharded
             setattr(module, name, prepack(child, lossy))
+        elif is_experts(child):
+            setattr(module, name, prepack_experts(child))
         else:
             _pack(child, lossy)
 
