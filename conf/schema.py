@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 
 from foredraft.data.settings import DataSettings
+from foredraft.inference.api.settings import ApiSettings
 from foredraft.inference.evaluation.compare import CompareSettings
 from foredraft.inference.planner.settings import PlanSettings
 from foredraft.inference.service.settings import ServeSettings
@@ -39,6 +40,7 @@ class Config:
     eval: EvalSettings = field(default_factory=EvalSettings)
     compare: CompareSettings = field(default_factory=CompareSettings)
     serve: ServeSettings = field(default_factory=ServeSettings)
+    api: ApiSettings = field(default_factory=ApiSettings)
     plan: PlanSettings = field(default_factory=PlanSettings)
     assume: AssumeSettings = field(default_factory=AssumeSettings)
 

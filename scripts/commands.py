@@ -64,6 +64,15 @@ def serve(config: Config) -> None:
         service.run()
 
 
+def api(config: Config) -> None:
+    from foredraft.inference.api.server import Server
+
+    with Server(config.checkpoint, config.api, config.decode, config.target) as server:
+        server.stop_on_signals()
+        print(f"{server.url}/v1", flush=True)
+        server.run()
+
+
 def plan(config: Config) -> None:
     from foredraft.inference.planner.inputs import read_models
     from foredraft.inference.planner.report import format_plan

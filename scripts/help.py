@@ -68,6 +68,11 @@ COMMANDS = {
         "checkpoint=runs/quickstart/drafter format=sglang out=runs/sglang",
         "out checkpoint format target.name decode.k",
     ),
+    "api": Command(
+        "answer requests at an OpenAI-compatible endpoint",
+        "checkpoint=runs/quickstart/drafter api.address=127.0.0.1:8000",
+        "checkpoint drafter_classes target.* decode.* fanout api.* !decode.batch_size !decode.max_new_tokens",
+    ),
     "serve": Command(
         "draft for many verifiers, which name its address in decode.service",
         "checkpoint=runs/quickstart/drafter serve.address=127.0.0.1:7710",
