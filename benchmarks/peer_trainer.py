@@ -64,7 +64,7 @@ class Peer:
     def _collate(self, row: list[dict[str, Tensor]]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The batch, and the further arguments of the model."""
         length = self._padded(sum(len(item["input_ids"]) - 1 for item in row))
-        return CollateFn(length, self.model.hidden_size, preprocess=shift_batch)(row), self.call
+        return CollateFn(length, self.model.hidden_size, dtype=self.dtype, preprocess=shift_batch)(row), self.call
 
     def _padded(self, length: int) -> int:
         return length + -length % (8 if self.device.type == "cpu" else 128)
@@ -94,7 +94,7 @@ class DSparkPeer(Peer):
     def _collate(self, row: list[dict[str, Tensor]]) -> tuple[dict[str, Any], dict[str, Any]]:
         length = self._padded(sum(len(item["input_ids"]) for item in row))
         anchors = sum(min(int(item["loss_mask"].sum()), ANCHORS) for item in row)
-        return CollateFn(length, self.model.hidden_size)(row), self.call | {"max_anchors": anchors}
+        return CollateFn(length, self.model.hidden_size, dtype=self.dtype)(row), self.call | {"max_anchors": anchors}
 
 
 def _item(sample: Sample, state: Tensor, taps: Tensor) -> dict[str, Tensor]:
