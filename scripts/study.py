@@ -6,11 +6,12 @@ from typing import Any
 from foredraft.conf.schema import Config
 from foredraft.data.prompts.evaluation import read_prompts
 from foredraft.inference.evaluation.arm_metrics import summarize_comparison
-from foredraft.inference.evaluation.arms import find_arms, find_targets, label_arms
+from foredraft.inference.evaluation.arms import find_arms, find_targets, label_arms, on_target
 from foredraft.inference.evaluation.compare import Comparison
 from foredraft.inference.evaluation.report.comparison import render_comparison
 from foredraft.inference.evaluation.report.result_files import ResultFiles
 from foredraft.models.common.files import sole_writer
+from foredraft.models.formats.checkpoint import Checkpoint
 from foredraft.stages import out_folder
 
 FILES = ResultFiles("comparison", "comparison.html")
@@ -23,7 +24,8 @@ def compare(config: Config) -> dict[str, Any]:
     labels, baseline = label_arms(arms), config.compare.baseline
     if baseline in labels:  # named by its folder
         config = replace(config, compare=replace(config.compare, baseline=labels[baseline]))
-    comparisons = [_comparison(config, runs, target, labels) for target in config.compare.targets or find_targets(arms)]
+    labelled = {labels[name]: arm for name, arm in arms.items()}
+    comparisons = [_comparison(config, labelled, target) for target in config.compare.targets or find_targets(arms)]
     with sole_writer(out):
         points = [point for comparison in comparisons for point in comparison.run()]
         results = {"target": comparisons[-1].source.name, "budget": config.decode.budget}
@@ -32,7 +34,7 @@ def compare(config: Config) -> dict[str, Any]:
     return results
 
 
-def _comparison(config: Config, runs: list[str], target: str, labels: dict[str, str]) -> Comparison:
-    arms = {labels[name]: arm for name, arm in find_arms(runs, replace(config.target, name=target)).items()}
+def _comparison(config: Config, arms: dict[str, list[Checkpoint]], target: str) -> Comparison:
+    arms = {label: on_target(arm, replace(config.target, name=target)) for label, arm in arms.items()}
     prompts = read_prompts(next(iter(arms.values()))[0].target, config.eval)
     return Comparison(arms, prompts, config.decode, config.compare, config.target, config.seed, out_folder(config))

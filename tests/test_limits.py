@@ -16,7 +16,7 @@ from foredraft.inference.replay import record, replay
 from foredraft.inference.runtime import kv_cache
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import WIDEST_WAVE, DecodeSettings, EvalSettings, SweepSettings
-from foredraft.inference.speculator.recurrent import DraftRows
+from foredraft.inference.speculator.runners.recurrent import RecurrentRows
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
 
@@ -87,8 +87,8 @@ def test_a_wide_tree_keeps_a_state_for_each_parent_and_not_for_each_child(verifi
 
 
 def test_wide_branches_are_drafted_a_few_at_a_time(verifier, speculators, monkeypatch):
-    rows, extend = [], DraftRows.extend
-    monkeypatch.setattr(DraftRows, "extend", lambda *a, **k: rows.append(a[2].shape[1]) or extend(*a, **k))
+    rows, extend = [], RecurrentRows.extend
+    monkeypatch.setattr(RecurrentRows, "extend", lambda *a, **k: rows.append(a[2].shape[1]) or extend(*a, **k))
     settings, batch = DecodeSettings("ssd", 2, width=25, budget=16), [Request(TEXT, 6)]
     (answer,) = tiny.run(verifier, speculators["eagle3"], batch, settings)
     assert WIDEST_WAVE - 25 < max(rows) <= WIDEST_WAVE
