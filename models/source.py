@@ -225,9 +225,7 @@ class Source:
         """A hash of a few rows, whatever their dtype and sharding. It needs few files, and misses some fine-tunes."""
         parts = "self_attn.q", "self_attn.v", "self_attn.o", "mlp.up", "mlp.down"
         names = [f"model.layers.{self.layers - 1}.{part}_proj.weight" for part in parts]
-        last_layer = [
-            self.weights.tensor(name, dequantised=bool(self.fp8_block)) for name in names if name in self.files
-        ]
+        last_layer = [self.weights.first_rows(name, 16) for name in names if name in self.files]
         tensors = [matrix[:16] for matrix in (self.embedding(), self.head(), *last_layer)]
         if "model.norm.weight" in self.files:
             tensors.append(self.weights.tensor("model.norm.weight"))

@@ -19,6 +19,7 @@ from foredraft.models.common.files import open_tensors, read_json
 from foredraft.models.errors import ForedraftError, first_line
 from foredraft.models.formats.fp8 import FP8, dequantise, scales_shape
 from foredraft.models.formats.hashing import file_sha256
+from foredraft.models.formats.hub_rows import fetch_rows
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 
@@ -85,6 +86,17 @@ class Weights(Mapping[str, Tensor]):
             raise ForedraftError(f"{self.label} has {name} in FP8, and no weight_block_size that divides its rows")
         scales = self.tensor(f"{name}_scale_inv", scales_shape(tensor.shape, block))
         return dequantise(tensor, scales, block[0])
+
+    def first_rows(self, name: str, count: int) -> Tensor:
+        """Of `tensor(name)`. A file on the hub is not downloaded for them."""
+        file, rows = self.files[name], None
+        if self.on_hub and not (self.folder / file).exists():
+            rows = fetch_rows(self.name, self.folder.name, file, name, count)
+        if rows is None:
+            return self.tensor(name, dequantised=bool(self.fp8_block))[:count]
+        if rows.dtype == FP8 and (block := self.fp8_block):
+            return dequantise(rows, self.first_rows(f"{name}_scale_inv", count), block[0])
+        return rows
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
         """Read into each of `tensors` the one of its name."""
