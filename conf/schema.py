@@ -1,6 +1,6 @@
 """Every setting, typed. The commands compose this through Hydra; from Python, build it directly."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from foredraft.data.settings import DataSettings
 from foredraft.inference.api.settings import ApiSettings
@@ -48,6 +48,8 @@ class Config:
         require(0 <= self.seed < 2**63, "seed", self.seed, "0 or more, and below 2**63")
         if self.format is not None:
             require_choice("format", self.format, *FORMATS)
+        if self.train.server.url and not self.data.server.url:
+            self.data = replace(self.data, server=self.train.server)
         self._import_plugins()
 
     def _import_plugins(self) -> None:

@@ -13,6 +13,7 @@ from foredraft.inference.evaluation.report.conclusion import format_results
 from foredraft.models.chat.prompts import check_fits, encode_prompt
 from foredraft.models.common.hardware import first_rank
 from foredraft.models.errors import ForedraftError
+from foredraft.train.validation import describe_validation
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ def run(config: Config) -> None:
     outcome = stages.run(config)
     if outcome.results:
         print(format_results(outcome.results))
+    elif config.train.server.url and first_rank():
+        print(describe_validation(outcome.checkpoint))
     if outcome.serve_command:
         print(f"\nServe it with:\n{outcome.serve_command}")
 

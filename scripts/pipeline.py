@@ -29,6 +29,7 @@ from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 from foredraft.models.targets.pretrained import require_libraries
 from foredraft.train.stage import TrainStage
+from foredraft.train.tap_server import check_servable
 from foredraft.train.trainer import on_sigterm, stop
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,10 @@ class Pipeline:
         self.init = Checkpoint(config.init, config.target.name, "init") if config.init else None
         self.source = self.init.target if self.init else Source(config.target.name or QUICK_START_TARGET)
         self.source.template |= config.target.template
-        require_libraries(self.source, device)
+        if config.train.server.url:
+            check_servable(self.source)
+        else:
+            require_libraries(self.source, device)
         self.data: DataStage | None = None  # stored samples need no data stage
         if stored := stored_folder(config.data):
             self.dataset = open_stored(self.source, stored, config.data.limit, config.seed)

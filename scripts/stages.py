@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 class Outcome(NamedTuple):
     checkpoint: Path
-    results: dict[str, Any] | None  # None on all ranks but the first
+    results: dict[str, Any] | None  # None on all ranks but the first, and with train.server.url
     serve_command: str | None  # None if the drafter has no export in this format
 
 
@@ -59,13 +59,15 @@ def export(config: Config) -> str:
 
 
 def run(config: Config) -> Outcome:
-    """All four."""
+    """All four, but for evaluation if the target is not to be loaded here."""
     pipeline = Pipeline(config)
     training = pipeline.train_stage()
     out, checkpoint = training.out, training.out / "drafter"
     exports = _check_export(training, config.format)
     target = str(out / "target") if config.train.joint else training.source.name
     config = replace(config, target=replace(config.target, name=target))
+    if config.train.server.url:
+        return _run_with_server(config, pipeline, training, exports)
     holds_out = config.eval.path is None and training.settings.test_prompts > 0
     # Made now, so that bad settings are refused before the long work. Held-out prompts cannot be counted yet.
     checkable = replace(config.eval, batch_sizes=[]) if holds_out else config.eval
@@ -80,14 +82,26 @@ def run(config: Config) -> Outcome:
     return_freed_memory()
 
     results = evaluation.run(str(checkpoint), out, reuse=True)
-    if results is None or not exports:
-        return Outcome(checkpoint, results, None)
+    command = _export_result(config, training) if exports and results is not None else None
+    return Outcome(checkpoint, results, command)
+
+
+def _run_with_server(config: Config, pipeline: Pipeline, training: TrainStage, exports: bool) -> Outcome:
+    log.info("With train.server.url nothing is timed and no report is written: that takes the target's layers")
+    pipeline.answer()
+    pipeline.train(training)
+    command = _export_result(config, training) if exports and pipeline.ranks.first else None
+    return Outcome(training.out / "drafter", None, command)
+
+
+def _export_result(config: Config, training: TrainStage) -> str:
+    out = training.out
     if _may_replace_export(training):
         try:
             check_free(out / "export", training.open_result(), config.format)
         except ForedraftError:
             set_aside(out, ["export"])
-    return Outcome(checkpoint, results, export(replace(config, checkpoint=str(checkpoint), out=str(out / "export"))))
+    return export(replace(config, checkpoint=str(out / "drafter"), out=str(out / "export")))
 
 
 def _evaluation(config: Config, source: Source) -> Evaluation:
