@@ -9,6 +9,7 @@ from foredraft.inference.planner.settings import PlanSettings
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings, EvalSettings
 from foredraft.inference.speculator.fanout import load_rule
+from foredraft.models.block_drafter import BlockSettings
 from foredraft.models.drafter import drafter_settings, register_drafter
 from foredraft.models.errors import ForedraftError, require, require_choice
 from foredraft.models.formats.runtimes import FORMATS
@@ -51,6 +52,18 @@ class Config:
         if self.train.server.url and not self.data.server.url:
             self.data = replace(self.data, server=self.train.server)
         self._import_plugins()
+        if self.init is None and self.checkpoint is None:  # or they decide the drafter
+            self.trained_k(self.drafter)
+
+    def trained_k(self, drafter: DrafterSettings) -> int:
+        """The K to train for. One past a block drafter's size is refused."""
+        if not isinstance(drafter, BlockSettings):
+            return self.objective.k or self.decode.depth
+        if self.decode.k != "auto":
+            drafter.check_depth(self.decode.depth, "decode.k")
+        k = self.objective.k or min(self.decode.depth, drafter.drafts)
+        drafter.check_depth(k, "objective.k")
+        return k
 
     def _import_plugins(self) -> None:
         """Import and try the code that the user has named, so that a mistake in it shows before any long work."""

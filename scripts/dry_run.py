@@ -12,7 +12,7 @@ from foredraft.data.dataset import stored_folder
 from foredraft.models.common.hardware import choose_dtype
 from foredraft.models.errors import require
 from foredraft.models.formats.runtimes import design
-from foredraft.pipeline import data_folder, trained_k
+from foredraft.pipeline import data_folder
 from foredraft.train.dry_run.assumptions import Machines, Texts, Weightless
 from foredraft.train.dry_run.footprint import Footprint, Part
 from foredraft.train.joint import check_joint
@@ -65,7 +65,7 @@ def needs(config: Config, command: str = "train") -> Needs:
         config = replace(config, data=replace(config.data, answers="file"))
     stored_states = config.data.states_gb * 1e9 if config.data.local and not config.train.joint else 0
     footprint = Footprint(source, config.target, drafter, config.train, machines, texts, stored_states)
-    objective = replace(config.objective, k=trained_k(config))
+    objective = replace(config.objective, k=config.trained_k(drafter))
     parts = {
         "data": footprint.data(config.data),
         "train": footprint.train(objective, after_data=config.data.local and not texts.written),

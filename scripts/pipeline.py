@@ -48,10 +48,6 @@ def data_folder(config: Config) -> Path:
     return Path(config.data.folder).expanduser() if config.data.folder else out_folder(config) / "data"
 
 
-def trained_k(config: Config) -> int:
-    return config.objective.k or config.decode.depth
-
-
 class Pipeline:
     def __init__(self, config: Config) -> None:
         if config.checkpoint is not None:
@@ -110,7 +106,7 @@ class Pipeline:
             drafter=config.drafter if self.init else drafter,
             objective=config.objective,
             settings=config.train,
-            k=trained_k(config),
+            k=config.trained_k(drafter),
             ranks=self.ranks.count,
             init=self.init,
             config=asdict(config),

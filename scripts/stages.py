@@ -10,6 +10,7 @@ from foredraft.data.prompts.evaluation import held_out_prompts, read_prompts
 from foredraft.inference.engine import open_models
 from foredraft.inference.evaluation.evaluate import Evaluation
 from foredraft.inference.speedups.allocator import return_freed_memory
+from foredraft.models.block_drafter import BlockSettings
 from foredraft.models.common.files import read_json, set_aside
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint
@@ -72,6 +73,7 @@ def run(config: Config) -> Outcome:
     # Made now, so that bad settings are refused before the long work. Held-out prompts cannot be counted yet.
     checkable = replace(config.eval, batch_sizes=[]) if holds_out else config.eval
     evaluation = _evaluation(replace(config, eval=checkable), training.source)
+    evaluation.check_depths(training.drafter.drafts if isinstance(training.drafter, BlockSettings) else None)
 
     pipeline.answer()
     evaluation = _beside_training_data(evaluation, training, holds_out)
