@@ -85,7 +85,7 @@ def why_not_divisible(source: Source, count: int) -> str | None:
     if source.sizes.kv_heads % count:
         return f"its {source.sizes.kv_heads} KV heads do not divide among {count} devices"
     model, block = source.skeleton, max(source.fp8_block or [1])
-    plan = model.tp_plan | (model.ep_plan if _needs_expert_plan(model) else {})
+    plan = model.tp_plan | (model._ep_plan if _needs_expert_plan(model) else {})
     in_layers = {parameter for layer in source.decoder_layers for parameter in layer.parameters()}
     split = 0
     for name, parameter in model.named_parameters():
@@ -108,7 +108,7 @@ def _split_dimension(name: str, plan: dict[str, str]) -> int | None:
 
 def _needs_expert_plan(model: Any) -> bool:
     """Where the tensor-parallel plan leaves the experts whole, each device takes some of them."""
-    return bool(model.ep_plan) and "moe_tp_experts" not in model.tp_plan.values()
+    return bool(model._ep_plan) and "moe_tp_experts" not in model.tp_plan.values()
 
 
 def distributed_config(source: Source, count: int) -> dict[str, Any]:
