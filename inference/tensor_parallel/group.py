@@ -22,6 +22,10 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LAUNCHER_VARIABLES = ("ACCELERATE_", "FSDP_", "MASTER_", "TORCHELASTIC_")
 
 
+class WorkerError(ForedraftError):
+    """A worker has raised an error, as opposed to dying."""
+
+
 class WorkerGroup:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = devices
@@ -95,11 +99,11 @@ class WorkerGroup:
 
     def _raise(self, rank: int, error: str, message: str, trace: str) -> None:
         if error == ForedraftError.__name__:
-            raise ForedraftError(message)
+            raise WorkerError(message)
         if error == torch.OutOfMemoryError.__name__ or "can't allocate memory" in message:
             raise torch.OutOfMemoryError(message)
         where = f"the target's process {rank}, on {self.devices[rank]}"
-        raise ForedraftError(f"{where}, has failed ({error}: {message})") from RuntimeError(trace)
+        raise WorkerError(f"{where}, has failed ({error}: {message})") from RuntimeError(trace)
 
 
 def _environment(rank: int, devices: Sequence[torch.device]) -> dict[str, str]:
