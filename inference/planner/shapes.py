@@ -1,10 +1,18 @@
 """A model's sizes, as far as they decide the time of a pass."""
 
+import copy
 import re
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import torch
+from torch import nn
+from transformers import Cache
+
+from foredraft.models.block_drafter import BlockDrafter, BlockSettings
 from foredraft.models.errors import require, require_choice
+from foredraft.models.layers import Sizes
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 
@@ -16,20 +24,25 @@ class Shape:
     name: str
     layers: int
     hidden: int
-    mlp: int  # of one expert, if there are several
+    mlp: float  # of one expert, if there are several
     heads: int
     kv_heads: int
     head_dim: int
     vocabulary: int
     experts: int = 1
     active: int = 1  # experts that a token goes through
-    shared: int = 0  # the width of the experts that all tokens go through
-    latent: int = 0  # parameters of a layer's latent attention (MLA), if it has that
-    expanded: int = 0  # under MLA, the width of a head's keys, which a native drafter's layer caches
+    dense: float | None = None  # a layer's parameters beside those `mlp` stands for; None: a Llama's attention
+    cached: float | None = None  # the elements that a token adds to a layer's cache; None: a Llama's keys and values
+    state: int = 0  # elements of a request's recurrent states, in all layers
+    unused: float = 0  # parameters that are stored, and that a pass hardly reads: further embeddings, a vision tower
+    native: "Shape | None" = None  # the target's own kind of layer, as a drafter has it
     plain: "Shape | None" = None  # the config's sizes as a Llama's, which a drafter's layer has unless it is native
     taps: int = 0  # how many a drafter reads
     joining: int = 0  # a drafter's parameters that combine a token's embedding with a hidden state
     reading: int = 0  # a drafter's parameters that project its taps
+    block_size: int = 0  # a block drafter's rows,
+    drafts: int = 0  # the most tokens that they draft,
+    markov: int = 0  # and the parameters that its Markov head reads for each
 
     @property
     def head_params(self) -> int:
@@ -37,8 +50,9 @@ class Shape:
 
     def body_params(self, experts: float) -> float:
         """Between embedding and head, with this many experts in each layer."""
-        attention = self.latent or 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * (attention + 3 * self.hidden * (self.mlp * experts + self.shared)) + self.joining
+        attention = 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
+        dense = attention if self.dense is None else self.dense
+        return self.layers * (dense + 3 * self.hidden * self.mlp * experts) + self.joining
 
     def experts_used(self, tokens: float) -> float:
         """The expected number of distinct experts, if each token is routed at random."""
@@ -47,26 +61,39 @@ class Shape:
     @property
     def params(self) -> float:
         """All that is stored, with an embedding as large as the head."""
-        return self.body_params(self.experts) + self.reading + 2 * self.head_params
+        return self.body_params(self.experts) + self.reading + self.markov + self.unused + 2 * self.head_params
 
     @property
-    def kv_per_token(self) -> int:
+    def kv_per_token(self) -> float:
         """The elements that a token adds to the KV cache."""
-        return 2 * self.layers * self.kv_heads * self.head_dim
+        return self.layers * (2 * self.kv_heads * self.head_dim if self.cached is None else self.cached)
+
+    @property
+    def llama(self) -> "Shape":
+        """With the layers that a drafter has by default."""
+        return self.plain or replace(self, mlp=self.mlp * self.active, experts=1, active=1)
+
+    @property
+    def sizes(self) -> Sizes:
+        llama = self.llama
+        return Sizes(llama.vocabulary, llama.hidden, int(llama.mlp), llama.heads, llama.kv_heads, llama.head_dim, eps=0)
 
     def drafter(self, settings: DrafterSettings) -> "Shape":
         """The drafter that `settings` would build for this target."""
-        require_choice("drafter.kind", settings.kind, "eagle3", "medusa", "mtp")
+        require_choice("drafter.kind", settings.kind, "eagle3", "medusa", "mtp", "dflash", "dspark")
         vocabulary = min(settings.vocabulary or self.vocabulary, self.vocabulary)
         name = f"{settings.kind}, {settings.layers} layer{'s' * (settings.layers > 1)}, {vocabulary} tokens"
-        body = self if settings.native else self.plain or replace(self, mlp=self.mlp * self.active, experts=1, active=1)
-        body = replace(body, name=name, layers=settings.layers, vocabulary=vocabulary, taps=1, plain=None)
+        body = (self.native or self) if settings.native else self.llama
+        body = replace(body, name=name, layers=settings.layers, vocabulary=vocabulary, taps=1)
         if settings.kind == "medusa":
             return replace(body, layers=0, reading=vars(settings)["heads"] * settings.layers * self.hidden**2)
         if settings.kind == "mtp":
-            body = replace(body, kv_heads=self.heads, head_dim=self.expanded) if body.latent else body
             return replace(body, joining=2 * self.hidden**2)
         body = replace(body, **{name: size for name in EAGLE3_SIZES if (size := vars(settings).get(name))})
+        if isinstance(settings, BlockSettings):
+            taps, rank = len(BlockDrafter.choose_taps(settings, self.layers)), vars(settings).get("markov_rank", 0)
+            body = replace(body, block_size=settings.block_size, drafts=settings.drafts, markov=rank * vocabulary)
+            return replace(body, taps=taps, reading=taps * self.hidden**2)
         taps, qkv = len(settings.taps or range(3)), (body.heads + 2 * body.kv_heads) * body.head_dim
         return replace(body, taps=taps, joining=body.hidden * qkv, reading=taps * self.hidden * body.hidden)
 
@@ -98,19 +125,55 @@ def shape_of(name: str, key: str) -> Shape:
     named = "/" in name or Path(name).is_dir()
     require(named, key, name, f"a folder, a hub id or one of {', '.join(shape.name for shape in BUILT_IN)}")
     source = Source(name, key)
-    config, sizes = source.config, source.sizes
+    require(min(source.layers, *astuple(source.sizes)[:-1]) >= 1, key, name, "a model whose sizes are all at least 1")
+    return replace(measured_shape(source), name=name)
+
+
+def measured_shape(source: Source) -> Shape:
+    """Counted on transformers' model, without its weights."""
+    sizes, layers = source.sizes, source.decoder_layers
     widths = sizes.hidden, sizes.mlp, sizes.heads, sizes.kv_heads, sizes.head_dim, sizes.vocabulary
-    require(min(source.layers, *widths) >= 1, key, name, "a model whose sizes are all at least 1")
-    plain, raw = Shape(name, source.layers, *widths), config.to_dict()
-    shape = replace(plain, plain=plain)
-    if experts := raw.get("n_routed_experts") or raw.get("num_local_experts") or raw.get("num_experts"):
-        mlp = raw.get("moe_intermediate_size", sizes.mlp)
-        shared = raw.get("shared_expert_intermediate_size") or mlp * raw.get("n_shared_experts", 0)
-        shape = replace(shape, mlp=mlp, experts=experts, active=config.num_experts_per_tok, shared=shared)
-    if rank := raw.get("kv_lora_rank"):
-        kv_width, q_width = rank + config.qk_rope_head_dim, sizes.heads * config.qk_head_dim
-        q_proj = config.q_lora_rank * (sizes.hidden + q_width) if config.q_lora_rank else sizes.hidden * q_width
-        kv_up_and_out = sizes.heads * (rank * config.qk_nope_head_dim + (rank + sizes.hidden) * config.v_head_dim)
-        latent = q_proj + sizes.hidden * kv_width + kv_up_and_out
-        shape = replace(shape, kv_heads=1, head_dim=kv_width, latent=latent, expanded=config.qk_head_dim)
-    return shape
+    plain = Shape(source.name, source.layers, *widths)
+    # A native drafter's layer is like the target's last, but caches latent attention (MLA) expanded.
+    native = replace(_with_layers(plain, layers[-1:]), head_dim=getattr(source.config, "qk_head_dim", sizes.head_dim))
+    shape = replace(_with_layers(plain, layers), plain=plain, native=native)
+    shape = replace(shape, unused=max(0.0, source.parameters - shape.params))
+    return _with_cache(shape, source.skeleton)
+
+
+def _with_layers(plain: Shape, layers: list[nn.Module]) -> Shape:
+    """Each layer gets the mean of these. transformers stacks the experts' matrices in tensors of three dimensions."""
+    modules = [module for layer in layers for module in layer.modules() if not isinstance(module, nn.Conv1d)]
+    weights = [weight for module in modules for weight in module.parameters(recurse=False)]
+    dense = sum(weight.numel() for weight in weights if weight.ndim == 2) / len(layers)
+    stacked = [weight for weight in weights if weight.ndim == 3]
+    if not stacked:
+        return replace(plain, dense=dense - 3 * plain.hidden * plain.mlp)
+    experts = len(stacked[0])
+    active = next((module.top_k for module in modules if getattr(module, "top_k", None)), experts)
+    mlp = sum(weight.numel() for weight in stacked) / (len(layers) * experts * 3 * plain.hidden)
+    return replace(plain, mlp=mlp, experts=experts, active=active, dense=dense)
+
+
+def _with_cache(shape: Shape, skeleton: Any) -> Shape:
+    """From what a pass over one token leaves in transformers' cache."""
+    model = copy.deepcopy(skeleton)
+    try:
+        model.set_experts_implementation("batched_mm" if shape.experts > 1 else "eager")
+        with torch.device("meta"), torch.no_grad():
+            output = model(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=True)
+    except Exception:  # it needs real tensors, as LongRoPE and some kernels do: its cache counts as a Llama's
+        return shape
+    layers = [vars(layer) for cache in output.values() if isinstance(cache, Cache) for layer in cache.layers]
+    keys = [layer["keys"] for layer in layers if layer.get("keys") is not None]
+    cached = _elements([layer.get(name) for layer in layers for name in ("keys", "values", "compressed_states")])
+    state = _elements([layer.get(name) for layer in layers for name in ("conv_states", "recurrent_states")])
+    kv_heads = keys[0].shape[1] if keys else shape.kv_heads
+    return replace(shape, kv_heads=kv_heads, cached=cached / shape.layers, state=state)
+
+
+def _elements(nested: Any) -> int:
+    """In a tensor, or in lists and dicts of tensors and None."""
+    if isinstance(nested, list | dict):
+        return sum(map(_elements, nested.values() if isinstance(nested, dict) else nested))
+    return 0 if nested is None else nested.numel()

@@ -43,7 +43,7 @@ class AssumeSettings:
 
 
 class Weightless(Source):
-    """A target of which only the config is read. Its tensors are on the meta device."""
+    """A target of which only the config and the tokenizer are read. Its tensors are on the meta device."""
 
     @property
     def files(self) -> dict[str, str]:
@@ -51,14 +51,17 @@ class Weightless(Source):
 
     @cached_property
     def tied(self) -> bool:
-        return self.config.tie_word_embeddings
+        return self.skeleton.get_output_embeddings().weight is self.skeleton.get_input_embeddings().weight
 
-    def _matrix(self, name: str) -> Tensor:
+    def embedding(self) -> Tensor:
         return torch.empty(self.sizes.vocabulary, self.sizes.hidden, dtype=self.stored_dtype, device="meta")
+
+    def head(self) -> Tensor:
+        return self.embedding()
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        return self.config.dtype or torch.bfloat16
+        return self.config.dtype or self.full_config.dtype or torch.bfloat16
 
 
 class Machines(NamedTuple):

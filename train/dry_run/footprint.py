@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +13,15 @@ import torch
 from foredraft.data.answers.local import SLOTS_PER_ROW
 from foredraft.data.settings import DataSettings
 from foredraft.data.states import STORED_DTYPE
+from foredraft.inference.planner.shapes import measured_shape
 from foredraft.inference.replay import BATCH_SIZE
 from foredraft.inference.settings import DecodeSettings
+from foredraft.models.block_drafter import BlockDrafter
 from foredraft.models.common.hardware import DTYPES
 from foredraft.models.drafter import TrainableDrafter, drafter_class
 from foredraft.models.layers import Sizes
 from foredraft.models.settings import DrafterSettings, TargetSettings
-from foredraft.models.targets.blocks import empty_blocks, size_in_bytes
-from foredraft.models.targets.fused import weight_bytes
-from foredraft.models.targets.sharding import MAX_WEIGHTS_FRACTION, split
+from foredraft.models.targets.sharding import MAX_WEIGHTS_FRACTION
 from foredraft.train.dry_run.assumptions import Machines, Texts, Weightless
 from foredraft.train.features import BATCH_BYTES
 from foredraft.train.objective.chain_attention import KEPT_PASSES
@@ -41,7 +41,7 @@ RARE_LABELS = 0.1  # the share of labels that are not among the frequent tokens
 class Part(NamedTuple):
     name: str
     first: float = 0  # on a rank's first device
-    others: float = 0  # on each of its further devices, if the target is spread
+    others: float = 0  # on each of its further devices, if the target is split
     host: float = 0  # for all ranks of a machine
 
 
@@ -49,13 +49,7 @@ def pass_bytes(
     drafter: TrainableDrafter, objective: ObjectiveSettings, size: int, tokens: float, anchors: float, cpu: bool
 ) -> float:
     """The peak of one pass if no chain dies, beside weights and gradients. `size` is the dtype's, and K must be set."""
-    sizes, hidden, k = drafter.stack.sizes, drafter.source.sizes.hidden, objective.k or 0
-    depths, stride = unroll_depths(make_objective(objective, k)), objective.chain_stride
-    passes = min(depths, THINNED_DEPTH) + max(depths - THINNED_DEPTH, 0) / stride
-    # What a row keeps for the backward pass. States and the inputs of norms are in float32.
-    block = 8 * sizes.hidden + size * (3 * sizes.hidden + 3 * sizes.mlp + 4 * sizes.heads * sizes.head_dim)
-    state = (4 + size) * sizes.hidden  # all that it keeps if the backward pass runs it again
-    chain = passes * state + min(passes, KEPT_PASSES) * (len(drafter.stack.blocks) * block + state)
+    hidden = drafter.source.sizes.hidden
     taps = len(drafter.taps) * hidden
     read = size * (2 * taps + hidden) + 4 * (taps + 2 * drafter.state_width())
     columns = min(len(drafter.vocabulary), (objective.vocabulary or math.inf) + anchors * RARE_LABELS)
@@ -63,7 +57,24 @@ def pass_bytes(
     # The teacher's probabilities and the head are in the dtype. A chunk's softmax and the head's gradient are not.
     loss = size * (anchors * columns + columns * hidden) + 4 * (3 * chunk + columns * hidden)
     casts = size * _trainable_parameters(drafter)
-    return anchors * chain + tokens * read + loss + casts
+    return _row_bytes(drafter, objective, size, tokens, anchors) + tokens * read + loss + casts
+
+
+def _row_bytes(
+    drafter: TrainableDrafter, objective: ObjectiveSettings, size: int, tokens: float, anchors: float
+) -> float:
+    """What the drafted rows keep for the backward pass. States and the inputs of norms are in float32."""
+    sizes, k, stride = drafter.stack.sizes, objective.k or 0, objective.chain_stride
+    block = 8 * sizes.hidden + size * (3 * sizes.hidden + 3 * sizes.mlp + 4 * sizes.heads * sizes.head_dim)
+    state = (4 + size) * sizes.hidden  # all that a row keeps if the backward pass runs it again
+    row = len(drafter.stack.blocks) * block + state
+    if isinstance(drafter, BlockDrafter):  # one part at a time, of no more rows than the batch has tokens
+        width = drafter.settings.block_size
+        rows = 2 * width + k + 1 if objective.name == "ssd" else width
+        return min(anchors * rows / stride, tokens) * row
+    depths = unroll_depths(make_objective(objective, k))
+    passes = min(depths, THINNED_DEPTH) + max(depths - THINNED_DEPTH, 0) / stride
+    return anchors * (passes * state + min(passes, KEPT_PASSES) * row)
 
 
 def _trainable_parameters(drafter: TrainableDrafter) -> int:
@@ -86,6 +97,7 @@ class Footprint:
 
     def __post_init__(self) -> None:
         source, self.size = self.source, DTYPES[self.settings.dtype].itemsize
+        self.shape = measured_shape(source)
         columns = min(self.architecture.vocabulary or source.sizes.vocabulary, source.sizes.vocabulary)
         with torch.device("meta"):
             self.drafter = drafter_class(self.architecture.kind)(self.architecture, source, torch.arange(columns))
@@ -96,7 +108,7 @@ class Footprint:
         _, *muon = make_optimizers(self.drafter, self.settings)
         under_muon = sum(matrix.nbytes for optimizer in muon for matrix in optimizer.param_groups[0]["params"])
         self.moments = 2 * self.trainable - under_muon
-        self.joint = weight_bytes(source, torch.float32) if self.settings.joint else 0
+        self.joint = 4 * source.parameters if self.settings.joint else 0
         self.ranks = self.machines.number * self.machines.ranks
         self.libraries = Part("Python and libraries", host=self.machines.ranks * psutil.Process().memory_info().rss)
         tapped = len({*self.drafter.taps, source.layers + 1})
@@ -112,7 +124,7 @@ class Footprint:
             rows = max(1, min(data.batch_size, self.texts.number, data.batch_size * SLOTS_PER_ROW // length))
             shard = min(1, data.batch_size / self.texts.number) * self.stored_states
             yield Part("Target's states, one shard", host=self.machines.ranks * 2 * shard)
-            yield from self._target(data.dtype, rows * length, rows)
+            yield from self._target(data.dtype, rows, rows * length, rows)
 
     def train(self, objective: ObjectiveSettings, after_data: bool) -> Iterator[Part]:
         """`after_data` says whether the same process first has the target write the answers."""
@@ -126,8 +138,10 @@ class Footprint:
             yield Part("Target's activations", tokens * layer + 2 * size * sizes.vocabulary * sizes.hidden)
             yield Part("Target while it loads", host=0 if cpu else self.machines.ranks * self.joint)
         else:
-            together = min(tokens, BATCH_BYTES / _cache_bytes(sizes, self.source.layers, 1, size))
-            yield from self._target(settings.dtype, texts.length if cpu else max(texts.length, together), 0)
+            if settings.server.url is None:
+                together = min(tokens, BATCH_BYTES / max(self.shape.kv_per_token * size, 1))
+                read = texts.length if cpu else max(texts.length, together)
+                yield from self._target(settings.dtype, read / texts.length, read, 0)
             revisits = settings.epochs > 1 if settings.steps is None else settings.steps > self._steps_an_epoch()
             kept = min(settings.memory_gb * 1e9, self.states) * revisits * (HEAP_GAPS if cpu else 1)
             yield Part("Target's states, kept", host=self.machines.ranks * kept)
@@ -144,13 +158,13 @@ class Footprint:
         size, tokens = DTYPES[decode.dtype].itemsize, batch * (self.texts.prompt + decode.max_new_tokens)
         yield self.libraries._replace(host=2 * self.libraries.host)  # ssd's speculator is a process
         rows = batch * (decode.size + 1 if decode.k != "auto" else 8)
-        yield from self._target(decode.dtype, tokens, rows, speculator=decode.service is None)
+        yield from self._target(decode.dtype, batch, tokens, rows, speculator=decode.service is None)
         yield Part("Drafter, for sd and for ssd", 2 * (self.stored * size / 4 + self._borrowed(size, teacher=False)))
         yield Part("Drafter while it loads", host=self.machines.ranks * 2 * self.stored)
 
     def disk(self, stages: list[str]) -> Iterator[tuple[str, float]]:
         if not Path(self.source.name).is_dir():
-            yield "Target, in the hub's cache", weight_bytes(self.source, self.source.stored_dtype)
+            yield "Target, in the hub's cache", self.source.weight_bytes(self.source.stored_dtype)
         yield "Answers", self.texts.number * (4 * self.texts.length + 32)
         if self.stored_states:
             yield "Target's states, for training", self.stored_states
@@ -165,30 +179,36 @@ class Footprint:
         if "evaluate" in stages:
             yield "Export", self.stored
 
-    def _target(self, dtype: str, cached_tokens: float, logit_rows: float, speculator: bool = False) -> Iterator[Part]:
-        source, machines, size = self.source, self.machines, DTYPES[dtype].itemsize
-        blocks = empty_blocks(source, DTYPES[dtype])
-        total = weight_bytes(source, DTYPES[dtype])
-        devices = machines.devices // machines.ranks if total > MAX_WEIGHTS_FRACTION * machines.device_bytes else 1
-        if speculator and total <= MAX_WEIGHTS_FRACTION * (devices - 1) * machines.device_bytes:
-            devices -= 1  # as `choose_devices` leaves it one
-        layers = [size_in_bytes(block) for block in blocks]
-        names = (self.target.devices or [])[:: machines.ranks] or [f":{index}" for index in range(max(devices, 1))]
-        shards = split(layers, [torch.device("meta", index) for index in range(len(names))])
-        places = [names[shard.device.index] for shard in shards for _ in range(shard.layers)]
-        weights, sizes = self._placed("Target's weights", places, layers), blocks[0].sizes
-        yield weights._replace(first=weights.first + total - sum(layers))
-        yield self._placed("Target's cache", places, [_cache_bytes(sizes, 1, cached_tokens, size)] * len(layers))
-        work = min(cached_tokens, 2048) * 4 * (sizes.mlp + 2 * sizes.hidden) * size
-        yield Part("Target's activations", work + logit_rows * sizes.vocabulary * 16, work * bool(weights.others))
+    def _target(
+        self, dtype: str, requests: float, cached_tokens: float, logit_rows: float, speculator: bool = False
+    ) -> Iterator[Part]:
+        """Under tensor parallelism the weights are divided evenly, and the cache by its KV heads."""
+        shape, sizes, size = self.shape, self.source.sizes, DTYPES[dtype].itemsize
+        weights = self.source.weight_bytes(DTYPES[dtype])
+        devices = self._devices(weights, speculator)
+        yield self._on_each("Target's weights", devices, weights / len(devices))
+        cache = cached_tokens * shape.kv_per_token * size / min(len(devices), shape.kv_heads)
+        yield self._on_each("Target's cache", devices, cache + 4 * requests * shape.state)
+        work = min(cached_tokens, 2048) * 4 * (shape.mlp * shape.active / len(devices) + 2 * sizes.hidden) * size
+        activations = self._on_each("Target's activations", devices, work)
+        yield activations._replace(first=activations.first + logit_rows * sizes.vocabulary * 16)
 
-    def _placed(self, name: str, places: list[str], layers: Sequence[float]) -> Part:
-        """Each layer's bytes, on the device that `places` names for it. The first rank's own is number 0."""
-        held: Counter[str] = Counter()
-        for place, size in zip(places, layers, strict=True):
-            held[place if place == "cpu" else place.partition(":")[2] or "0"] += int(size)
+    def _devices(self, weights: int, speculator: bool) -> list[str]:
+        """Those over which the first rank splits its target. Its own is number 0."""
+        machines = self.machines
+        if self.target.devices:
+            return self.target.devices[:: machines.ranks]
+        if not machines.devices or weights <= MAX_WEIGHTS_FRACTION * machines.device_bytes:
+            return [":0"]
+        own = [f":{index}" for index in range(machines.devices // machines.ranks)]
+        spare = speculator and weights <= MAX_WEIGHTS_FRACTION * (len(own) - 1) * machines.device_bytes
+        return own[:-1] if spare else own
+
+    def _on_each(self, name: str, devices: list[str], size: float) -> Part:
+        """A device that is named twice holds twice as much."""
+        held = Counter(device if device == "cpu" else device.partition(":")[2] or "0" for device in devices)
         first, host = held.pop("0", 0), held.pop("cpu", 0)
-        return Part(name, first, max(held.values(), default=0), self.machines.ranks * host)
+        return Part(name, first * size, max(held.values(), default=0) * size, self.machines.ranks * host * size)
 
     def _trainable(self) -> Iterator[Part]:
         ranks = self.ranks
