@@ -113,7 +113,7 @@ class TrainStage:
     @property
     def decoding(self) -> DecodeSettings:
         """How validation decodes."""
-        return DecodeSettings(k=self.k, temperature=self.dataset.replay_temperature)
+        return replace(self.dataset.replay_sampling, k=self.k)
 
     def finished(self) -> bool:
         """Reads `out` anew, where another run may have worked since."""
