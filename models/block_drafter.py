@@ -93,6 +93,9 @@ class BlockSettings(DrafterSettings):
         require(sizes.heads % sizes.kv_heads == 0, "drafter.heads", sizes.heads, f"a multiple of {sizes.kv_heads}")
         return sizes
 
+    def rope_on(self, target: Source) -> dict[str, Any]:
+        return dict(self.rope or target.rope_parameters)
+
 
 class BlockDrafter(TrainableDrafter):
     """Drafting is `context_kv` for the new taps, `run` over blocks, `drafts` and `head`, and then token by token
@@ -126,7 +129,7 @@ class BlockDrafter(TrainableDrafter):
         if settings.taps is not None:
             require(settings.taps[-1] <= layers, "drafter.taps", settings.taps, f"at most {layers} each")
             return tuple(settings.taps)
-        first, last = (2, layers - 2) if layers > 4 else (1, layers)
+        first, last = (2, layers - 2) if layers > 4 else (1, max(layers - 1, 1))
         return tuple(sorted({round(first + (last - first) * tap / (TAPS - 1)) for tap in range(TAPS)}))
 
     def read(self, taps: Tensor) -> Tensor:
