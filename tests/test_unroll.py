@@ -17,7 +17,7 @@ from foredraft.data.packing import pack
 from foredraft.inference.evaluation.metrics import tokens_per_round
 from foredraft.inference.messages import Request, Verdict
 from foredraft.inference.settings import DecodeSettings
-from foredraft.inference.speculator.recurrent import RecurrentRunner
+from foredraft.inference.speculator.runners.recurrent import RecurrentRunner
 from foredraft.inference.speedups.fused_backward import fused_backward
 from foredraft.models.layers import Mlp, Norm
 from foredraft.train.feed import with_gaps
