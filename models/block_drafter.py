@@ -84,7 +84,7 @@ class BlockSettings(DrafterSettings):
         return self.block_size - self.first_draft
 
     def check_depth(self, k: int, key: str) -> None:
-        rule = f"at most {self.drafts}, which is what {self.kind} drafts with drafter.block_size={self.block_size}"
+        rule = f"at most {self.drafts}, all that {self.kind} drafts with drafter.block_size={self.block_size}"
         require(k <= self.drafts, key, k, rule)
 
     def sizes_on(self, target: Source) -> Sizes:

@@ -96,7 +96,7 @@ def sweep(configs):
 
 
 @needs_deepspeed
-@pytest.mark.parametrize("kind", ["eagle3", "medusa"])
+@pytest.mark.parametrize("kind", ["dspark", "medusa"])
 def test_one_launch_runs_every_strategy_on_ranks_that_unroll_to_different_depths(source, tmp_path, kind):
     """Of three prompts, two are trained on, one a rank. One has a single anchor, which leaves part of Medusa idle."""
     prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", tiny.texts(3))
