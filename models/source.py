@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from foredraft.models.common.hardware import pick_device
 from foredraft.models.errors import ForedraftError, first_line, unusable_config
 from foredraft.models.formats.weights import Weights, read_object
 from foredraft.models.layers import Rope, Sizes
@@ -211,8 +212,8 @@ class Source:
     @cached_property
     def _loaded_ends(self) -> tuple[Tensor, Tensor, Tensor]:
         """The embedding, the head and its bias, where they are quantised or adapted. That takes the whole model."""
-        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        model = load_pretrained(self, torch.float32 if device.type == "cpu" else torch.bfloat16, device)
+        device = pick_device(None if self.quantisation else "cpu", "target.device")
+        model = load_pretrained(self, self.full_config.dtype or torch.float32, device)
         embed, head = model.get_input_embeddings(), model.get_output_embeddings()
         embedding = embed(torch.arange(self.sizes.vocabulary, device=device))
         embedding = embedding / getattr(self.skeleton.get_input_embeddings(), "scalar_embed_scale", 1)

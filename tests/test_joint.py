@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+import zoo
 from forked import launch, needs_deepspeed, stopping, succeed, tensors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -57,6 +58,12 @@ def next_token_loss(model, samples):
         logits = model(text[None]).logits[0, len(prompt) - 1 : -1]
         loss = loss + F.cross_entropy(logits, text[len(prompt) :], reduction="sum")
     return loss
+
+
+@pytest.mark.parametrize("family", ["granite", "lfm2"])
+def test_the_targets_loss_is_its_own_with_scaled_logits_and_with_recurrent_states(tmp_path, family):
+    source, model = zoo.make(tmp_path, family)
+    torch.testing.assert_close(pair(source, 0.3)(SAMPLES).target_loss, next_token_loss(model, SAMPLES))
 
 
 def test_without_the_mtp_loss_the_target_learns_as_in_transformers(source):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
 
 from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
@@ -24,6 +24,8 @@ from foredraft.models.common.files import atomic
 from foredraft.models.errors import require
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.models.source import Source
+from foredraft.models.targets.architecture import LogitTransform, decoder_layers, text_decoder
+from foredraft.models.targets.pretrained import load_pretrained
 from foredraft.train.objective.interface import TrainingModel
 
 CHUNK_LOGITS = 2**26
@@ -43,44 +45,51 @@ class Joint(nn.Module):
 
     def __init__(self, unroll: TrainingModel, source: Source, weight: float) -> None:
         super().__init__()
-        with source.reading():
-            self.target = AutoModelForCausalLM.from_pretrained(
-                source.name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            )
+        self.target = load_pretrained(source, torch.float32, torch.device("cpu")).requires_grad_()
+        # Attention keeps samples apart where their positions start again. A recurrent state does not.
+        recurrent = any(isinstance(module, nn.Conv1d) for module in self.target.modules())
+        self.packs = self.target.is_backend_compatible() and not recurrent
         for layer in self.layers:  # only their inputs are kept for the backward pass
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self.unroll, self.source, self.weight = unroll, source, weight
-        self.drafter.embedding, self.drafter.head = self.target.get_input_embeddings(), self.target.lm_head
+        self.drafter.embedding = self.target.get_input_embeddings()
+        self.drafter.head = self.target.get_output_embeddings()
 
     @property
     def drafter(self) -> Any:
         return self.unroll.drafter
 
     @property
-    def layers(self) -> nn.ModuleList:
-        return self.target.model.layers
+    def layers(self) -> list[nn.Module]:
+        return decoder_layers(self.target)
 
     def forward(self, samples: Sequence[Sample]) -> JointSums:
         head, dtype = self.drafter.head.weight, self.unroll.teacher_head.dtype
-        texts = [torch.tensor(prompt + answer, device=head.device) for prompt, answer in samples]
-        # transformers keeps samples apart where their positions start again.
-        tokens = torch.cat([text[:-1] for text in texts])
-        positions = torch.cat([torch.arange(len(text) - 1, device=head.device) for text in texts])
+        texts = [torch.tensor((prompt + answer)[:-1], device=head.device) for prompt, answer in samples]
         with torch.autocast(head.device.type, dtype, enabled=dtype != torch.float32):
-            output = self.target.model(tokens[None], position_ids=positions[None], use_cache=False)
-        states = output.last_hidden_state[0].split([len(text) - 1 for text in texts])
+            states = self._last_states(texts)
 
         rows = max(1, CHUNK_LOGITS // len(head))
         answer_states = torch.cat([state[-len(sample.answer) :] for state, sample in zip(states, samples, strict=True)])
         labels = torch.tensor([token for sample in samples for token in sample.answer], device=head.device)
         chunks = zip(answer_states.to(dtype).split(rows), labels.split(rows), strict=True)
-        losses = [checkpoint(_cross_entropy, head, *chunk, use_reentrant=False) for chunk in chunks]
+        transform = self.source.logit_transform
+        losses = [checkpoint(_cross_entropy, head, transform, *chunk, use_reentrant=False) for chunk in chunks]
         target_loss = torch.stack(losses).sum()
 
         self.unroll.teacher_head = head.detach().to(dtype)
         drafted = self.unroll(pack(samples, [(state.detach(), state) for state in states]))
         loss = target_loss + self.weight * drafted.loss
         return JointSums(loss, drafted.accepted, drafted.passes, target_loss.detach())
+
+    def _last_states(self, texts: list[Tensor]) -> list[Tensor]:
+        decoder, lengths = text_decoder(self.target), [len(text) for text in texts]
+        if not self.packs:
+            padded = decoder(pad_sequence(texts, batch_first=True), use_cache=False).last_hidden_state
+            return [states[:length] for states, length in zip(padded, lengths, strict=True)]
+        positions = torch.cat([torch.arange(length, device=texts[0].device) for length in lengths])
+        output = decoder(torch.cat(texts)[None], position_ids=positions[None], use_cache=False)
+        return list(output.last_hidden_state[0].split(lengths))
 
     def save_target(self, folder: Path) -> None:
         """In the dtype that it came in. The drafter is then the new target's."""
@@ -99,8 +108,11 @@ def check_joint(drafter: DrafterSettings, source: Source) -> None:
     full_head = (drafter.vocabulary or math.inf) >= source.sizes.vocabulary
     require(full_head, "drafter.vocabulary", drafter.vocabulary, "null under train.joint, which shares the whole head")
     require(drafter.taps is None, "drafter.taps", drafter.taps, "null under train.joint, which reads the normed state")
-    trainable = not source.fp8_block and source.family == source.config.model_type
-    require(trainable, "train.joint", "true", f"false for {source.name}, which is quantised or needs its own code")
+    plain = not (source.quantisation or source.adapter or source.remote_code or source.family == "mimo")
+    rule = f"false for {source.name}, which is quantised, is an adapter or has its own code"
+    require(plain, "train.joint", "true", rule)
+    require(source.config is source.full_config, "train.joint", "true", "false for a vision-language model")
+    require(source.logit_transform.bias is None, "train.joint", "true", "false for a target whose head has a bias")
 
 
 def validate_pair(
@@ -114,6 +126,6 @@ def validate_pair(
         return fit_profile(engine.drafter, recordings, settings)
 
 
-def _cross_entropy(head: Tensor, states: Tensor, labels: Tensor) -> Tensor:
+def _cross_entropy(head: Tensor, transform: LogitTransform, states: Tensor, labels: Tensor) -> Tensor:
     """Each chunk casts the head for itself, so that autograd sums the chunks' gradients in float32."""
-    return F.cross_entropy((states @ head.to(states.dtype).T).float(), labels, reduction="sum")
+    return F.cross_entropy(transform((states @ head.to(states.dtype).T).float()), labels, reduction="sum")
