@@ -9,6 +9,7 @@ from foredraft.inference.speedups.apply import speed_up, use_huge_pages
 from foredraft.inference.target import Target
 from foredraft.inference.targets.choice import transformers_target
 from foredraft.inference.targets.fused import FusedTarget
+from foredraft.inference.tensor_parallel.group import WorkerError
 from foredraft.inference.tensor_parallel.target import TensorParallelTarget
 from foredraft.inference.verifier import Verifier
 from foredraft.models.common.hardware import DTYPES, choose_dtype, make_current
@@ -56,7 +57,10 @@ def _load_split_target(source: Source, dtype: torch.dtype, home: torch.device, d
     names = ", ".join(map(str, devices))
     if (reason := why_not_parallel(source, devices)) is None:
         log.info("The target runs tensor-parallel on %s", names)
-        return TensorParallelTarget(source, dtype, home, devices)
+        try:
+            return TensorParallelTarget(source, dtype, home, devices)
+        except WorkerError as error:  # some of transformers' plans fail. A fault in the files is raised again below
+            reason = str(error)
     log.warning("The target's layers take turns on %s, which adds memory but no speed: %s", names, reason)
     model = load_pretrained(source, dtype, home, device_map=device_map(source, home, devices))
     return transformers_target(model, source)
