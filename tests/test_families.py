@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 import zoo
+from transformers import Cache
 
 from foredraft.inference.messages import Draft, Request
 from foredraft.inference.settings import DecodeSettings
@@ -37,6 +38,8 @@ class PartlyRight(SpeculatorWrapper):
 
 @pytest.mark.parametrize("family", [*zoo.TEXT, *zoo.WRAPPERS])
 def test_a_family_gives_its_own_logits_taps_and_tokens(tmp_path, family):
+    if family == "jamba" and not hasattr(Cache, "get_recurrent_states_to_keep"):
+        pytest.skip("this transformers cannot roll Mamba back")
     source, model = zoo.make(tmp_path, family)
     verifier = tiny.verifier_for(source)
     target = verifier.target

@@ -50,7 +50,7 @@ def _compilable(model: nn.Module) -> list[tuple[Stack, int]]:
 
 def _pack(module: nn.Module, lossy: bool) -> None:
     for name, child in module.named_children():
-        if type(child) is nn.Linear and type(child.weight) is nn.Parameter:  # not quantised, and not sharded
+        if type(child) is nn.Linear and type(child.weight) is nn.Parameter:  # not sharded
             setattr(module, name, prepack(child, lossy))
         elif is_experts(child):
             setattr(module, name, prepack_experts(child))

@@ -12,7 +12,7 @@ from foredraft.inference.target import Target
 from foredraft.inference.targets.batched import BatchedTarget
 from foredraft.inference.targets.sequential import SequentialTarget
 from foredraft.models.common.hardware import to_device
-from foredraft.models.errors import MALFORMED, ForedraftError, first_line
+from foredraft.models.errors import MALFORMED, ForedraftError, first_line, unusable_config
 from foredraft.models.source import Source
 from foredraft.models.targets.architecture import text_decoder
 
@@ -31,7 +31,8 @@ def transformers_target(model: Any, source: Source) -> Target:
     device, random = model.get_input_embeddings().weight.device, Random(0)
     tokens = range(min(source.sizes.vocabulary, COMMON_TOKENS))
     texts = [random.choices(tokens, k=TEXT_LENGTH) for _ in PROMPT_LENGTHS]
-    expected = model(input_ids=to_device(texts, device), use_cache=False).logits.to(device)
+    with unusable_config(source.label, "fails in transformers' own forward pass"):
+        expected = model(input_ids=to_device(texts, device), use_cache=False).logits.to(device)
     attention = text_decoder(model).config._attn_implementation
     for kind in BatchedTarget, SequentialTarget:
         try:

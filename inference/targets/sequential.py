@@ -32,6 +32,7 @@ class SequentialTarget(TappedModel):
         self.texts: list[_Text] = []  # by row
         self.requests: list[int] = []
         self.prefix = _Text()
+        self.nodes = 0  # of the drafts just scored
 
     def reserve(self, rows: int, slots: int) -> None:
         self.texts = [_Text() for _ in range(rows)]
@@ -63,7 +64,7 @@ class SequentialTarget(TappedModel):
         outputs = []
         for piece in tokens.split(LONGEST_DRAFT if stepwise else len(tokens)):
             outputs.append(self._extend(text, piece, taps, revocable=len(piece) if stepwise else 0))
-            _cut(text, text.length)
+            _drop(text, 0)
         states, tapped = (torch.cat(parts) for parts in zip(*outputs, strict=True))
         return states, tapped
 
@@ -74,12 +75,13 @@ class SequentialTarget(TappedModel):
         self, tokens: Tensor, positions: Tensor, tree_mask: Tensor, lengths: list[int], taps: tuple[int, ...]
     ) -> tuple[Tensor, Tensor]:
         """Each draft is a chain, and its padding runs as more of that."""
+        self.nodes = tokens.shape[1]
         outputs = [self._extend(self.texts[row], chain, taps, revocable=len(chain)) for row, chain in enumerate(tokens)]
         states, tapped = (torch.stack(parts) for parts in zip(*outputs, strict=True))
         return self.logits(states), tapped
 
     def roll_back(self, row: int, length: int, accepted: Sequence[int]) -> None:
-        _cut(self.texts[row], length + len(accepted))
+        _drop(self.texts[row], self.nodes - len(accepted))
 
     def _extend(self, text: _Text, tokens: Tensor, taps: tuple[int, ...], revocable: int) -> tuple[Tensor, Tensor]:
         """Up to `revocable` of the tokens may be taken back."""
@@ -93,12 +95,12 @@ class SequentialTarget(TappedModel):
         return states[0], tapped[0]
 
 
-def _cut(text: _Text, length: int) -> None:
-    """Even if no token goes, this drops what was recorded for taking them back."""
-    if length == text.length:
+def _drop(text: _Text, tokens: int) -> None:
+    """Even if no token goes, this frees what was recorded for taking them back."""
+    if tokens == 0:
         _record_past(text.cache, 0)
-    text.cache.crop(length - text.length)
-    text.length = length
+    text.cache.crop(-tokens)
+    text.length -= tokens
 
 
 def _record_past(cache: Any, tokens: int) -> None:

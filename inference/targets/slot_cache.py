@@ -110,7 +110,7 @@ def _mask(mask_function: Callable[..., Tensor], dtype: torch.dtype, **_: Any) ->
 
 def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor, **options: Any) -> Any:
     """The attention that the model would use. `q` is [rows, heads, nodes, width]."""
-    if _current.get().eager or options.get("softcap"):  # sinks and caps are only in the family's own function
+    if _current.get().eager:  # sinks and caps are only in the family's own function
         family = sys.modules[type(module).__module__]
         return family.eager_attention_forward(module, q, k, v, attention_mask, **options)
     rows, heads, nodes, _ = q.shape
