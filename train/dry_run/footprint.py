@@ -21,7 +21,7 @@ from foredraft.models.common.hardware import DTYPES
 from foredraft.models.drafter import TrainableDrafter, drafter_class
 from foredraft.models.layers import Sizes
 from foredraft.models.settings import DrafterSettings, TargetSettings
-from foredraft.models.targets.sharding import MAX_WEIGHTS_FRACTION
+from foredraft.models.targets.sharding import MAX_WEIGHTS_FRACTION, usable_devices
 from foredraft.train.dry_run.assumptions import Machines, Texts, Weightless
 from foredraft.train.features import BATCH_BYTES
 from foredraft.train.objective.chain_attention import KEPT_PASSES
@@ -201,8 +201,8 @@ class Footprint:
         if not machines.devices or weights <= MAX_WEIGHTS_FRACTION * machines.device_bytes:
             return [":0"]
         own = [f":{index}" for index in range(machines.devices // machines.ranks)]
-        spare = speculator and weights <= MAX_WEIGHTS_FRACTION * (len(own) - 1) * machines.device_bytes
-        return own[:-1] if spare else own
+        taken = own[1] if speculator and len(own) > 1 else None
+        return usable_devices(self.source, weights, own, taken, machines.device_bytes)
 
     def _on_each(self, name: str, devices: list[str], size: float) -> Part:
         """A device that is named twice holds twice as much."""
