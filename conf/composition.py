@@ -1,11 +1,12 @@
 """From Hydra's composed tree to a `Config`.
 
 In that tree, `drafter`, `objective`, `loss` and `fanout` are untyped, so that a user's YAML file can bring a
-`_target_` and keys of its own. Their keys and types are checked once the `_target_` is known.
+`_target_` and keys of its own. So are the sections whose defaults follow the target, which are spelled `auto` there.
+Their keys and types are checked once the `_target_` is known.
 """
 
 import re
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -13,29 +14,36 @@ from omegaconf import DictConfig, OmegaConf
 
 from foredraft.conf.schema import Config
 from foredraft.models.common.plugins import TARGET
+from foredraft.models.common.unset import open_defaults
 from foredraft.models.drafter import drafter_kinds, drafter_settings, register_drafter
 from foredraft.models.errors import require
 from foredraft.models.settings import DrafterSettings
 from foredraft.train.settings import ObjectiveSettings
 
 PLUGIN_GROUPS = ("drafter", "objective", "loss", "fanout")
+SECTIONS_BY_TARGET = ("drafter", "objective", "data", "train", "decode")
 OBJECTIVE_KEYS = [field.name for field in fields(ObjectiveSettings) if field.name not in ("function", "loss")]
 
 
 def store_schema() -> None:
     """The nodes that our YAML files list among their defaults: `schema`, and `KIND_settings` for each drafter."""
     defaults = Config()
-    objective = {key: getattr(defaults.objective, key) for key in OBJECTIVE_KEYS}
+    sections = {name: _with_auto(getattr(defaults, name)) for name in SECTIONS_BY_TARGET}
+    objective = {key: sections["objective"][key] for key in OBJECTIVE_KEYS}
     groups = {
-        "drafter": asdict(defaults.drafter) | {"kind": None},
+        "drafter": sections["drafter"] | {"kind": None},
         "objective": objective | {"name": None, TARGET: None},
         "loss": {TARGET: None},
         "fanout": {TARGET: None},
     }
     store = ConfigStore.instance()
-    store.store("schema", vars(defaults) | groups)
+    store.store("schema", vars(defaults) | sections | groups)
     for kind in drafter_kinds():
-        store.store(f"{kind}_settings", asdict(drafter_settings(kind)))
+        store.store(f"{kind}_settings", _with_auto(drafter_settings(kind)))
+
+
+def _with_auto(settings: Any) -> dict[str, Any]:
+    return asdict(settings) | dict.fromkeys(open_defaults(settings), "auto")
 
 
 def to_config(composed: DictConfig) -> Config:
@@ -47,8 +55,22 @@ def to_config(composed: DictConfig) -> Config:
     values["objective"] = _objective_fields(objective) | {"loss": loss or None}
     if fanout:
         values.setdefault("decode", {})["fanout_rule"] = fanout
-    schema = Config(drafter=drafter_settings(kind))
-    config: Any = OmegaConf.to_object(OmegaConf.merge(schema, _literal(values)))
+    return _merged(Config(drafter=drafter_settings(kind)), values)
+
+
+def _merged(defaults: Config, values: dict[str, Any]) -> Config:
+    """OmegaConf takes only plain numbers, so the defaults that follow the target are put back afterwards."""
+    sections = {name: getattr(defaults, name) for name in SECTIONS_BY_TARGET}
+    for name, section in sections.items():
+        given = values.get(name, {})
+        require(isinstance(given, dict), name, given, "a mapping of keys")
+        may_be_auto = open_defaults(DrafterSettings()) | open_defaults(section)
+        values[name] = {key: value for key, value in given.items() if value != "auto" or key not in may_be_auto}
+    plain = {name: replace(section, **open_defaults(section)) for name, section in sections.items()}
+    config: Any = OmegaConf.to_object(OmegaConf.merge(replace(defaults, **plain), _literal(values)))
+    for name, section in sections.items():
+        for key in open_defaults(section).keys() - values[name].keys():
+            setattr(getattr(config, name), key, getattr(section, key))
     return config
 
 

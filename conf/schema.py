@@ -31,6 +31,7 @@ class Config:
     drafter_classes: list[str] = field(default_factory=list)  # a user's own, whose checkpoints may then be opened
     prompt: str | None = None
     format: str | None = None  # the runtime; null exports for vLLM, and holds training to no runtime's limits
+    defaults_for: str = "auto"  # the size of target whose defaults apply; auto goes by its parameters
     dry_run: bool = False  # print the memory and disk that data, train or run would take
     target: TargetSettings = field(default_factory=TargetSettings)
     drafter: DrafterSettings = field(default_factory=DrafterSettings)
@@ -47,6 +48,7 @@ class Config:
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**63, "seed", self.seed, "0 or more, and below 2**63")
+        require_choice("defaults_for", self.defaults_for, "auto", "small", "medium", "large")
         if self.format is not None:
             require_choice("format", self.format, *FORMATS)
         if self.train.server.url and not self.data.server.url:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from foredraft.models.common.hardware import DTYPE_CHOICES
-from foredraft.models.common.unset import follows_target
+from foredraft.models.common.unset import by_target, follows_target
 from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
 
 KEY_VARIABLE = "FOREDRAFT_SERVER_KEY"
@@ -52,12 +52,12 @@ class DataSettings:
     limit: int | None = None  # null: all of `path`, or as many of the target's own prompts as suit its size
     folder: str | None = None  # where the answers go, so that runs can share them; null is OUT/data
     max_new_tokens: int | None = None  # null: the target's answers get what suits it, and the file's own stay whole
-    temperature: float = 0.0
-    top_k: int = 0  # 0 is no limit
-    top_p: float = 1.0
+    temperature: float = by_target(0.0)
+    top_k: int = by_target(0)  # 0 is no limit
+    top_p: float = by_target(1.0)
     batch_size: int = 256
     dtype: str = "auto"  # what is fast on the device, or what a stored run began with
-    states_gb: float = 4.0  # disk for the target's states as it answers, which saves training a pass
+    states_gb: float = by_target(4.0)  # disk for the target's states as it answers, which saves training a pass
     answers: str = "target"  # or "file", to keep the file's own
     turns: str | None = None  # "all" or "last" assistant turns; null: the file's all, the target's last and calls
     mix: list[Part] = field(default_factory=list)  # in place of `path`

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from foredraft.models.common.hardware import DTYPE_CHOICES
+from foredraft.models.common.unset import by_target
 from foredraft.models.errors import ForedraftError, require, require_at_least, require_choice
 
 MODES = ("ar", "sd", "ssd")
@@ -42,7 +43,7 @@ class DecodeSettings:
     top_p: float = 1.0
     sampler: str = "shared"
     cache_aware: float = 1.0  # Saguaro's C
-    max_new_tokens: int = 128
+    max_new_tokens: int = by_target(128)
     batch_size: int = 1
     dtype: str = "auto"  # what is fast on the device
     speculator_device: str | None = None  # null: the accelerator after the target's, or else the target's

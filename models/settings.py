@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from foredraft.models.common.unset import by_target
 from foredraft.models.errors import require, require_at_least
 from foredraft.models.targets.remote_code import trust
 
@@ -25,8 +26,8 @@ class TargetSettings:
 @dataclass
 class DrafterSettings:
     kind: str = "eagle3"  # a module of foredraft.models.drafters, or the name of a user's class in lower case
-    layers: int = 1
-    vocabulary: int | None = 8192  # null keeps all of the target's tokens
+    layers: int = by_target(1)
+    vocabulary: int | None = by_target(8192)  # null keeps all of the target's tokens
     taps: list[int] | None = None  # tap i is what enters the target's layer i
     norm_taps: bool = True
     norm_output: bool = True

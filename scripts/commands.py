@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from foredraft import stages
+from foredraft.conf.defaults import decoding_for, drafter_for
 from foredraft.conf.schema import Config
 from foredraft.dry_run import needs
 from foredraft.inference.engine import Engine, open_models
@@ -77,11 +78,16 @@ def api(config: Config) -> None:
 
 
 def plan(config: Config) -> None:
-    from foredraft.inference.planner.inputs import read_models
+    from foredraft.inference.planner.inputs import DEFAULT_TARGET, read_models
     from foredraft.inference.planner.report import format_plan
+    from foredraft.inference.planner.shapes import shape_of
     from foredraft.inference.planner.stage import write_plan
 
-    models = read_models(config.plan, config.checkpoint, config.target.name, config.drafter, config.decode.copy)
+    drafter = config.drafter
+    if config.checkpoint is None:
+        target = shape_of(config.target.name or DEFAULT_TARGET, "target.name")
+        drafter = drafter_for(config, target.params, target.layers, target.sizes)
+    models = read_models(config.plan, config.checkpoint, config.target.name, drafter, config.decode.copy)
     print(format_plan(write_plan(Path(config.out), models, config.plan, config.decode, config.serve, config.target)))
 
 
@@ -90,7 +96,7 @@ def generate(config: Config) -> None:
         raise ForedraftError("prompt is not set: add prompt=TEXT")
     source, _ = open_models(config.checkpoint, config.target, [config.decode.mode])
     check_fits(source, encode_prompt(source, config.prompt), "prompt")
-    decode = replace(config.decode, batch_size=1)
+    decode = replace(decoding_for(config, source), batch_size=1)
     with Engine(config.checkpoint, decode, config.target) as engine:
         mode = engine.plan(decode).settings.mode
         engine.warm_up([engine.request(config.prompt)], decode)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from tabulate import tabulate
 
+from foredraft.conf.defaults import follow_target
 from foredraft.conf.schema import QUICK_START_TARGET, Config
 from foredraft.data.dataset import stored_folder
 from foredraft.models.common.hardware import choose_dtype
 from foredraft.models.errors import require
 from foredraft.models.formats.runtimes import design
-from foredraft.pipeline import data_folder
+from foredraft.pipeline import data_folder, out_folder
 from foredraft.train.dry_run.assumptions import Machines, Texts, Weightless
 from foredraft.train.dry_run.footprint import Footprint, Part
 from foredraft.train.joint import check_joint
@@ -55,6 +56,8 @@ def needs(config: Config, command: str = "train") -> Needs:
     require(command in STAGES, "dry_run", "true", f"false: only {', '.join(STAGES)} have a dry run")
     require(config.init is None, "init", config.init, "null in a dry run: give its target.name and drafter keys")
     source = Weightless(config.target.name or QUICK_START_TARGET)
+    source.template |= config.target.template
+    config = follow_target(config, source, data_folder(config), out_folder(config) / "train")
     machines = Machines.assumed(config.assume, config.target)
     texts = Texts.assumed(config.assume, config.data, data_folder(config))
     drafter = design(config.drafter, source, config.format)

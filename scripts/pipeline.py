@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from foredraft.conf.defaults import follow_target
 from foredraft.conf.schema import QUICK_START_TARGET, Config
 from foredraft.data.corpus import shard_path
 from foredraft.data.dataset import open_stored, stored_folder
@@ -54,7 +55,6 @@ class Pipeline:
             raise ForedraftError("checkpoint is for evaluate, generate and export: to train from a drafter, set init")
         require(not config.dry_run, "dry_run", "true", "false here: from Python, call foredraft.dry_run.needs")
         device = pick_device(config.target.device, "target.device")
-        self.config = config = _as_begun(config, device)
         self.out = out_folder(config)
         self.init = Checkpoint(config.init, config.target.name, "init") if config.init else None
         self.source = self.init.target if self.init else Source(config.target.name or QUICK_START_TARGET)
@@ -63,6 +63,8 @@ class Pipeline:
             check_servable(self.source)
         else:
             require_libraries(self.source, device)
+        config = follow_target(_as_begun(config, device), self.source, data_folder(config), self.out / "train")
+        self.config = config
         self.data: DataStage | None = None  # stored samples need no data stage
         if stored := stored_folder(config.data):
             self.dataset = open_stored(self.source, stored, config.data.limit, config.seed)
@@ -168,19 +170,16 @@ class Pipeline:
 
 
 def _as_begun(config: Config, device: torch.device) -> Config:
-    """With defaults and `auto` dtypes filled in. Stored work goes on with those that it began with."""
+    """With `auto` dtypes filled in. Stored work goes on with those that it began with."""
 
     def dtype(key: str, given: str, stamped: Stamp) -> str:
         return choose_dtype(stamped.get(key, given) if given == "auto" else given, device)
 
     answered, trained = read_stamp(data_folder(config)), read_stamp(out_folder(config) / "train")
-    data = older_stamps.data_as_begun(config.data, answered or trained)
-    if "file" not in data.answerers:  # null then means the same as 128, and must give the same stamp
-        data = replace(data, max_new_tokens=data.new_tokens)
     train = older_stamps.train_as_begun(config.train, trained)
     return replace(
         config,
-        data=replace(data, dtype=dtype("data.dtype", data.dtype, answered)),
+        data=replace(config.data, dtype=dtype("data.dtype", config.data.dtype, answered)),
         train=replace(train, dtype=dtype("train.dtype", train.dtype, trained)),
         objective=older_stamps.objective_as_begun(config.objective, trained),
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from foredraft.conf.defaults import decoding_for
 from foredraft.conf.schema import Config
 from foredraft.data.prompts.evaluation import held_out_prompts, read_prompts
 from foredraft.inference.engine import open_models
@@ -48,6 +49,7 @@ def train(config: Config) -> Path:
 def evaluate(config: Config) -> dict[str, Any] | None:
     """Returns what it wrote to `results.json`; on ranks other than the first, None."""
     source, _ = open_models(config.checkpoint, config.target, config.eval.modes)
+    config = replace(config, decode=decoding_for(config, source))
     return _evaluation(config, source).run(config.checkpoint, out_folder(config), reuse=False)
 
 
@@ -66,7 +68,7 @@ def run(config: Config) -> Outcome:
     out, checkpoint = training.out, training.out / "drafter"
     exports = _check_export(training, config.format)
     target = str(out / "target") if config.train.joint else training.source.name
-    config = replace(config, target=replace(config.target, name=target))
+    config = replace(config, target=replace(config.target, name=target), decode=pipeline.config.decode)
     if config.train.server.url:
         return _run_with_server(config, pipeline, training, exports)
     holds_out = config.eval.path is None and training.settings.test_prompts > 0

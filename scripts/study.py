@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from foredraft.conf.defaults import decoding_for
 from foredraft.conf.schema import Config
 from foredraft.data.prompts.evaluation import read_prompts
 from foredraft.inference.evaluation.arm_metrics import summarize_comparison
@@ -36,5 +37,6 @@ def compare(config: Config) -> dict[str, Any]:
 
 def _comparison(config: Config, arms: dict[str, list[Checkpoint]], target: str) -> Comparison:
     arms = {label: on_target(arm, replace(config.target, name=target)) for label, arm in arms.items()}
-    prompts = read_prompts(next(iter(arms.values()))[0].target, config.eval)
-    return Comparison(arms, prompts, config.decode, config.compare, config.target, config.seed, out_folder(config))
+    source = next(iter(arms.values()))[0].target
+    prompts, decode = read_prompts(source, config.eval), decoding_for(config, source)
+    return Comparison(arms, prompts, decode, config.compare, config.target, config.seed, out_folder(config))

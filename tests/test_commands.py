@@ -159,11 +159,7 @@ def test_hydra_flags_work(foredraft, monkeypatch, tmp_path):
     assert foredraft("train out=o --multirun drafter=deep --config-dir mine=1 objective=ssd,sync")[0] == 0
     assert [(c.out, c.objective.name, c.drafter.layers) for c in configs] == [("o/0", "ssd", 3), ("o/1", "sync", 3)]
     assert foredraft("train preset=qwen3-8b train.epochs=5")[0] == 0
-    assert (configs[2].target.name, configs[2].drafter.vocabulary, configs[2].train.epochs) == (
-        "Qwen/Qwen3-8B",
-        32000,
-        5,
-    )
+    assert (configs[2].target.name, configs[2].train.epochs) == ("Qwen/Qwen3-8B", 5)
     assert "budget: 16" in foredraft("evaluate --cfg job")[1]
 
 

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 import tiny
 import torch
+import zoo
 from transformers import LlamaConfig
 
 from foredraft import cli, stages
@@ -14,6 +15,7 @@ from foredraft.data.corpus import Sample
 from foredraft.data.packing import pack
 from foredraft.data.settings import DataSettings
 from foredraft.dry_run import needs
+from foredraft.inference.planner.shapes import measured_shape
 from foredraft.models.drafter import drafter_class, drafter_settings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
@@ -62,9 +64,9 @@ def test_a_target_is_spread_only_if_it_must_be(tmp_path, preset, devices):
 
 def test_the_speculator_keeps_its_device_if_the_target_fits_the_others(tmp_path):
     target = TargetSettings(name=config_only(tmp_path, "llama-3.3-70b"))
-    estimate = needs(Config(target=target, assume=AssumeSettings(ranks=1, devices=4)), "run")
-    for stage, devices in ("train", 4), ("evaluate", 3):
-        assert parts(estimate, stage)["Target's weights"].others == pytest.approx(2 * 68.45e9 / devices, rel=0.02)
+    estimate = needs(Config(target=target, assume=AssumeSettings(ranks=1, devices=4, device_gb=94)), "run")
+    for stage, devices in ("train", 4), ("evaluate", 2):
+        assert parts(estimate, stage)["Target's weights"].others == pytest.approx(2 * 70.55e9 / devices, rel=0.02)
 
 
 def test_training_holds_what_the_data_stage_of_its_process_left(source, prompts, tmp_path):
@@ -78,15 +80,27 @@ def test_training_holds_what_the_data_stage_of_its_process_left(source, prompts,
 
 
 @pytest.mark.parametrize(
-    ("devices", "layers"),
-    [(["cuda:1", "cuda:2"], (0, 16, 0)), (["cuda:0", "cuda:1", "cuda:1", "cpu"], (8, 16, 8))],
+    ("devices", "shares"),
+    [(["cuda:1", "cuda:2"], (0, 0.5, 0)), (["cuda:0", "cuda:1", "cuda:1", "cpu"], (0.25, 0.5, 0.25))],
 )
-def test_named_devices_hold_their_layers(tmp_path, devices, layers):
+def test_named_devices_hold_their_shares(tmp_path, devices, shares):
     target = TargetSettings(name=config_only(tmp_path, "llama-3.1-8b"), devices=devices)
-    _, first, *rest = parts(needs(Config(target=target, assume=AssumeSettings(ranks=1, devices=8))))["Target's weights"]
-    ends = 2 * 2 * 128256 * 4096  # the embedding and the head
-    layer = (2 * 8.03e9 - ends) / 32
-    assert [size / layer for size in (first - ends, *rest)] == pytest.approx(layers, abs=0.01)
+    _, *held = parts(needs(Config(target=target, assume=AssumeSettings(ranks=1, devices=8))))["Target's weights"]
+    assert [size / (2 * 8.03e9) for size in held] == pytest.approx(shares, abs=0.001)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3", "gemma4_text", "gpt_oss", "phi3", "qwen3_next"])
+def test_any_family_is_sized_from_its_config_alone(tmp_path, family):
+    source, model = zoo.make(tmp_path, family)
+    (tmp_path / "model.safetensors").unlink()
+    config = Config(target=TargetSettings(name=source.name), assume=AssumeSettings(devices=1))
+    assert parts(needs(config, "run"))["Target's weights"].first == 2 * model.num_parameters()
+    cache = model(torch.ones(1, 2, dtype=torch.long, device=tiny.DEVICE), use_cache=True).past_key_values
+    keys_and_values = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+    shape = measured_shape(source)
+    assert 2 * shape.kv_per_token == sum(tensor.numel() for tensor in keys_and_values if tensor is not None)
+    assert (shape.state > 0) == (family == "qwen3_next")
+    assert (shape.active < shape.experts) == (family in ("deepseek_v3", "gpt_oss", "qwen3_next"))
 
 
 def test_strategies_share_out_the_optimiser(tmp_path):

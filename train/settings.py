@@ -8,6 +8,7 @@ from foredraft.data.settings import ServerSettings
 from foredraft.inference.settings import LONGEST_DRAFT
 from foredraft.models.common.hardware import DTYPE_CHOICES
 from foredraft.models.common.plugins import TARGET
+from foredraft.models.common.unset import by_target
 from foredraft.models.errors import require, require_at_least, require_choice
 
 OBJECTIVES = ("ssd", "sync", "reach")  # functions of objective/depth_weights.py
@@ -23,7 +24,7 @@ class ObjectiveSettings:
     decay: float = 0.8
     anchors: int = 512  # block drafters only: the most that a sample gets in one step
     l1: float | None = None  # the share of the L1 distance in the loss; null: 0.9 for DSpark, and else none
-    vocabulary: int | None = 4096  # the loss runs over this many frequent tokens and the batch's own; null: all
+    vocabulary: int | None = by_target(4096)  # the loss covers this many frequent tokens and the batch's; null: all
     # A user's own, as {"_target_": "package.function", **arguments}. On the command line, `objective=` and `loss=`.
     function: dict[str, Any] | None = None
     loss: dict[str, Any] | None = None
@@ -61,17 +62,17 @@ class TapServerSettings(ServerSettings):
 @dataclass
 class TrainSettings:
     steps: int | None = None  # null: as many as `epochs` take
-    epochs: int = 3
-    batch_tokens: int = 1536  # prompts included, on each rank, in one pass
+    epochs: int = by_target(3)
+    batch_tokens: int = by_target(1536)  # prompts included, on each rank, in one pass
     accumulation: int = 1
     position_gap: int = 800  # half the prompts are stretched by two gaps of up to this many positions
     seed: int | None = None  # for the first weights and the order of batches alone; null follows `seed`
     strategy: str = "ddp"  # how several ranks share the work
     optimizer: str = "muon"
     learning_rate: float | None = None  # null: `scratch_learning_rate`, or with init one that suits a trained drafter
-    scratch_learning_rate: float = 6e-3  # for random weights; presets set this one, which leaves init's rate alone
-    weight_decay: float = 0.05
-    head: bool = False  # whether EAGLE-3's head learns too, or keeps the target's rows
+    scratch_learning_rate: float = by_target(6e-3)  # for random weights, so it leaves init's rate alone
+    weight_decay: float = by_target(0.05)
+    head: bool = by_target(False)  # whether EAGLE-3's head learns too, or keeps the target's rows
     joint: bool = False  # mtp only: the target learns too, and is saved as a new one
     mtp_weight: float = 0.3  # joint only: of the drafter's loss, beside the target's own
     target_learning_rate: float = 1e-5  # joint only
@@ -81,7 +82,7 @@ class TrainSettings:
     test_prompts: int = 32  # held out of the user's data, for `run` to evaluate on
     validate_every: int | None = None  # null: three times a run, and at least every 2,000 steps
     save_every_minutes: float = 5.0
-    memory_gb: float = 3.0  # host memory in which the target's states are kept for later epochs
+    memory_gb: float = by_target(3.0)  # host memory in which the target's states are kept for later epochs
     cache: str | None = None  # a folder in which they are kept for later epochs and runs
     wandb: str | None = None  # a project to log to
     server: TapServerSettings = field(default_factory=TapServerSettings)

@@ -20,12 +20,6 @@ def upgrade(stamped: dict[str, Any]) -> dict[str, Any]:
     return upgraded
 
 
-def data_as_begun(data: Any, stamped: dict[str, Any]) -> Any:
-    if data.max_new_tokens is None and stamped.get("data.max_new_tokens") == 128:
-        return replace(data, max_new_tokens=128)
-    return data
-
-
 def train_as_begun(train: Any, stamped: dict[str, Any]) -> Any:
     """0.3.0 held out no test prompts, and gave `init` the learning rate for random weights."""
     if not _until_0_3(stamped):
@@ -38,7 +32,7 @@ def train_as_begun(train: Any, stamped: dict[str, Any]) -> Any:
 def objective_as_begun(objective: Any, stamped: dict[str, Any]) -> Any:
     if not _until_0_3(stamped):
         return objective
-    return replace(objective, **_stamped_defaults(objective, "objective", ("stride", "vocabulary"), stamped))
+    return replace(objective, **_stamped_defaults(objective, "objective", ("stride",), stamped))
 
 
 def drafter_as_begun(drafter: Any, given: Any, stamped: dict[str, Any]) -> Any:
