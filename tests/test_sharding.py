@@ -20,7 +20,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.targets.choice import transformers_target
 from foredraft.inference.tensor_parallel import target as tensor_parallel
-from foredraft.inference.tensor_parallel.group import WorkerGroup
+from foredraft.inference.tensor_parallel.group import WorkerError, WorkerGroup
 from foredraft.inference.verifier import Verifier
 from foredraft.models.errors import ForedraftError
 from foredraft.models.settings import TargetSettings
@@ -95,6 +95,15 @@ def test_a_refusal_keeps_the_workers_and_a_stop_brings_new_ones(workers, source,
     split.target.group = SimpleNamespace(running=False)
     split.target.release()
     torch.testing.assert_close(split.features([2, 5, 7])[0], verifier.features([2, 5, 7])[0], atol=1e-4, rtol=1e-4)
+
+
+def test_a_plan_that_fails_in_the_workers_leaves_the_layers_to_take_turns(source, monkeypatch, caplog):
+    def refuse(calls):
+        raise WorkerError("no such plan")
+
+    monkeypatch.setattr(tensor_parallel, "WorkerGroup", lambda _: SimpleNamespace(call=refuse, stop=lambda: None))
+    assert load_verifier(source, "float32", CPU, False, TWO).target.path == "transformers"
+    assert "no speed: no such plan" in caplog.text
 
 
 def test_workers_use_only_the_loopback(workers):
