@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +11,6 @@ from torch import nn
 
 from foredraft.models.common.hardware import free_memory, local_ranks, pick_device
 from foredraft.models.errors import ForedraftError, require
-from foredraft.models.layers import Shard
 from foredraft.models.source import Source
 
 Device = TypeVar("Device")
@@ -136,10 +135,3 @@ def device_map(source: Source, home: torch.device, devices: Sequence[torch.devic
         return found
 
     return place("", source.skeleton)
-
-
-def split(layers: Sequence[int], devices: Sequence[torch.device]) -> list[Shard]:
-    """Runs of about equal size. `layers` has the bytes of each, and a layer goes where its middle falls."""
-    middles = [end - size / 2 for end, size in zip(accumulate(layers), layers, strict=True)]
-    runs = groupby(int(middle / sum(layers) * len(devices)) for middle in middles)
-    return [Shard(devices[index], len(list(run))) for index, run in runs]
