@@ -24,7 +24,7 @@ from foredraft.models.source import Source
 from foredraft.models.targets.architecture import text_decoder
 
 TOP_TOKENS = 16  # whose log-probabilities are held to those that follow from the last state
-LOGIT_TOLERANCE = 0.03  # of the largest of those logits: eight roundings of bfloat16
+LOGIT_TOLERANCE = 0.025  # relative. In bfloat16 the right layer is off by up to 0.006, and the one before by far more
 
 
 class TapServer:
@@ -79,16 +79,19 @@ class TapServer:
         body |= {"logprobs": TOP_TOKENS, "return_tokens_as_token_ids": True}
         for _ in range(connection.settings.retries + 1):
             reply = connection.complete(body)
+            if _aborted(reply):
+                problem = "aborts our requests"
+                continue
             path = self._file_of(reply)
             try:
                 tensors = load(connection.files.take(path))
-            except (SafetensorError, TimeoutError) as error:  # the server replies first, and may stop before it writes
-                cause = first_line(error)
+            except (SafetensorError, TimeoutError):  # the server replies first, and may stop before it writes
+                problem = f"did not finish writing {path}, so its disk may be full"
             except OSError as error:
                 raise connection.error(f"wrote a file that cannot be read and deleted: {first_line(error)}") from None
             else:
                 return reply, self._layer_ids(path), tensors
-        raise connection.error(f"did not finish writing {path}, so its disk may be full: {cause}")
+        raise connection.error(problem)
 
     def _file_of(self, reply: Any) -> Path:
         if (named := named_file(reply)) is None:
@@ -112,15 +115,25 @@ class TapServer:
         try:
             top = reply["choices"][0]["logprobs"]["top_logprobs"][0]
             tokens = torch.tensor([int(token.removeprefix("token_id:")) for token in top])
-            logits = self._transform.select(tokens)(self._head[tokens].float() @ last_state)
+            terms = self._head[tokens].float() * last_state
+            logits = self._transform.select(tokens)(terms.sum(-1))
             offsets = logits - torch.tensor(list(top.values()))  # all the same, if the two agree
             spread = offsets.max() - offsets.min()
         except MALFORMED:
             raise self._connection.error(f"gives no log-probabilities of {self.source.label}'s tokens") from None
-        if spread > LOGIT_TOLERANCE * logits.abs().max().clamp(min=1):
+        magnitudes = logits.abs() + self._transform.scale * terms.norm(dim=-1)  # both sum and terms are rounded
+        if spread > LOGIT_TOLERANCE * magnitudes.max():
             raise self._connection.error(
                 f"runs another model than {self.source.label}, or the last of its layer ids is not {self.layers}"
             )
+
+
+def _aborted(reply: Any) -> bool:
+    """As when the server shuts down."""
+    try:
+        return reply["choices"][0]["finish_reason"] == "abort"
+    except (LookupError, TypeError):
+        return False
 
 
 def layer_ids(taps: Sequence[int], layers: int) -> list[int]:
