@@ -9,6 +9,7 @@ Exits with 1 if one draft token differs, or if the trained drafter's tokens a ro
 import argparse
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -43,6 +44,21 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "MTP": ("vllm", {"kind": "mtp", "vocabulary": None}),
     "Medusa": ("vllm", {"kind": "medusa", "layers": 2}),
 }
+SLIDING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"] * 4}
+QWEN3_NEXT = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
+QWEN3_NEXT |= {"linear_num_value_heads": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# On a CPU vLLM has linear attention only in bfloat16. The MTP module has none.
+QWEN3_NEXT |= {"shared_expert_intermediate_size": 64, "layer_types": ["full_attention"] * 8}
+GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1, "logits_scaling": 6.0}
+GEMMA4 = SLIDING | {"global_head_dim": 64, "vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 16}
+NATIVE_MTP = {"kind": "mtp", "vocabulary": None, "native": True, "blank_first": False}
+# Beside other targets than Llama, in vLLM: the target's type, its config and the drafter's settings.
+FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "EAGLE-3 for Gemma 3": ("gemma3_text", SLIDING | {"query_pre_attn_scalar": 32}, {}),
+    "EAGLE-3 for Gemma 4": ("gemma4_text", GEMMA4, {}),
+    "EAGLE-3 for Granite": ("granite", GRANITE, {}),
+    "Qwen3-Next's MTP": ("qwen3_next", QWEN3_NEXT, NATIVE_MTP),
+}
 PROMPTS = (
     "Describe how a bicycle gear works.",
     "Write a short poem about rain.",
@@ -66,7 +82,8 @@ def in_vllm(job: Job) -> Drafts:
 
     # The model and its options are those of the command that the export printed.
     model, *words = job["arguments"]
-    options = {flag[2:].replace("-", "_"): json.loads(text) for flag, text in zip(words[::2], words[1::2], strict=True)}
+    options = {flag[2:].replace("-", "_"): text for flag, text in zip(words[::2], words[1::2], strict=True)}
+    options |= {key: json.loads(text) for key, text in options.items() if text.startswith("{")}
     small = {"max_model_len": 256, "max_num_seqs": 2, "kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.1}
     plain = {"enforce_eager": True, "enable_prefix_caching": False, "async_scheduling": False}
     llm = LLM(model, dtype="float32", skip_tokenizer_init=True, **plain, **small, **options)
@@ -108,14 +125,16 @@ def in_speculators(job: Job) -> Drafts:
     ]
 
 
-def make_target(folder: Path) -> Any:
+def make_target(folder: Path, kind: str, keys: dict[str, Any]) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     from foredraft.models.source import Source
 
     sizes = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 8}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    config = AutoConfig.for_model("llama", **sizes, rope_parameters=LLAMA3, eos_token_id=None)
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 256}
+    config = AutoConfig.for_model(
+        kind, **sizes, **keys, eos_token_id=None, tie_word_embeddings=kind.startswith("gemma")
+    )
     randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return Source(str(folder))
 
@@ -127,7 +146,7 @@ def randomize(model: Any) -> Any:
         elif parameter.ndim == 1:
             parameter.data.uniform_(0.5, 1.5)
         elif parameter.requires_grad:
-            parameter.data.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
+            parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
     return model
 
 
@@ -203,11 +222,14 @@ def judge(runtime: str, job: Job, theirs: Drafts) -> bool:
 
 def compare(arguments: argparse.Namespace, folder: Path) -> bool:
     torch.manual_seed(0)
-    target, prompts = make_target(folder / "target"), [torch.randint(128, (size,)).tolist() for size in (5, 60)]
+    prompts = [torch.randint(128, (size,)).tolist() for size in (5, 60)]
+    cases = {name: (format, "llama", {"rope_parameters": LLAMA3}, values) for name, (format, values) in CASES.items()}
+    cases |= {name: ("vllm", *case) for name, case in FAMILIES.items()}
     jobs = []
-    for index, (name, (format, values)) in enumerate(CASES.items()):
-        if arguments.only not in name:
+    for index, (name, (format, kind, keys, values)) in enumerate(cases.items()):
+        if not re.search(arguments.only, name):
             continue
+        target = make_target(folder / f"target-{index}", kind, keys)
         checkpoint = make_drafter(target, values, folder / f"drafter-{index}")
         jobs.append(make_job(name, checkpoint, format, folder / f"export-{index}", prompts, 24))
     passed = []
@@ -229,7 +251,7 @@ def main() -> None:
     parser.add_argument("--vllm", help="the Python of an environment with vLLM")
     parser.add_argument("--speculators", help="the Python of an environment with speculators")
     parser.add_argument("--trained", help="a trained drafter, to compare tokens a round in vLLM")
-    parser.add_argument("--only", default="", help="run only the random cases with this in their name")
+    parser.add_argument("--only", default="", help="run only the random cases whose name matches this pattern")
     parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.inside:

@@ -1,4 +1,4 @@
-"""Tiny checkpoints laid out as those of DeepSeek-V3, GLM-4.5 and MiMo are."""
+"""Tiny checkpoints laid out as those of DeepSeek-V3, GLM, MiMo and Qwen are."""
 
 import json
 from pathlib import Path
@@ -16,6 +16,14 @@ DEEPSEEK = ROUTED | {"q_lora_rank": 24, "kv_lora_rank": 16, "num_key_value_heads
 DEEPSEEK |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
 DEEPSEEK |= {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
 GLM = ROUTED | {"attention_bias": True, "use_qk_norm": True, "head_dim": 16}
+GLM_LITE = {key: value for key, value in DEEPSEEK.items() if key not in ("first_k_dense_replace", "rope_parameters")}
+FULL, LINEAR = "full_attention", "linear_attention"
+QWEN = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+QWEN |= {"head_dim": 16, "layer_types": [FULL, LINEAR, FULL, FULL, FULL, FULL, FULL, FULL, FULL]}
+QWEN_MOE = QWEN | {"num_experts": 4, "num_experts_per_tok": 2}
+QWEN_MOE |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+WITH_MTP = {"deepseek_v3": DEEPSEEK, "glm4_moe": GLM, "glm4_moe_lite": GLM_LITE, "mimo": {}}
+WITH_MTP |= {"qwen3_next": QWEN_MOE, "qwen3_5_text": QWEN, "qwen3_5_moe_text": QWEN_MOE}
 
 
 def edit(folder, tensors=lambda tensors: None, **config):
@@ -40,25 +48,40 @@ def make_target(folder, family, **changes):
     return edit(tiny.make_target(folder, family, **changes).name, balance)
 
 
+def mtp_names(family):
+    """The prefix of the module's layer, and its norms of embedding and state, its join and its last norm."""
+    if family.startswith("qwen"):
+        prefix, layer, names = "mtp.", "layers.0.", ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"]
+    elif family == "mimo":
+        prefix, layer = "model.mtp_layers.0.", ""
+        names = ["token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"]
+    else:
+        prefix, layer, names = "model.layers.8.", "", ["enorm", "hnorm", "eh_proj", "shared_head.norm"]
+    return prefix + layer, *(f"{prefix}{name}.weight" for name in names)
+
+
+def mtp_module(tensors):
+    return {name: x for name, x in tensors.items() if name.startswith(("mtp.", "model.mtp", "model.layers.8."))}
+
+
 def make_with_mtp(folder, family):
     """The ninth layer of a model becomes the block of the MTP module beside the other eight."""
-    mimo = family == "mimo"
-    changes = {"deepseek_v3": DEEPSEEK, "glm4_moe": GLM, "mimo": {}}[family]
-    make_target(folder, "qwen2" if mimo else family, num_hidden_layers=9, **changes)
+    mimo, qwen = family == "mimo", family.startswith("qwen")
+    made = make_target(folder, "qwen2" if mimo else family, num_hidden_layers=9, **WITH_MTP[family])
+    layer, embedding_norm, state_norm, join, last_norm = mtp_names(family)
 
     def add_mtp(tensors):
-        prefix = "model.mtp_layers.0." if mimo else "model.layers.8."
-        for name in [name for name in tensors if name.startswith("model.layers.8.")]:
-            tensors[name.replace("model.layers.8.", prefix)] = tensors.pop(name)
-        norms = ["token_layernorm", "hidden_layernorm", "final_layernorm"] if mimo else ["enorm", "hnorm"]
-        for name in norms if mimo else [*norms, "shared_head.norm"]:
-            tensors[f"{prefix}{name}.weight"] = torch.rand(32) + 0.5
-        tensors[f"{prefix}{'input_proj' if mimo else 'eh_proj'}.weight"] = torch.randn(32, 64) / 8
-        if not mimo:
-            tensors[f"{prefix}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
-            tensors[f"{prefix}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+        for name in list(tensors):
+            tensors[name.replace("language_model.", "").replace("model.layers.8.", layer)] = tensors.pop(name)
+        for name in embedding_norm, state_norm, last_norm:
+            tensors[name] = torch.rand(32) + 0.5
+        tensors[join] = torch.randn(32, 64) / 8
+        if not mimo and not qwen:
+            tensors[f"{layer}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+            tensors[f"{layer}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
 
-    config = {"num_hidden_layers": 8, "num_nextn_predict_layers": 1}
+    config = {key: value[:8] for key, value in made.weights.config.items() if key.endswith("layer_types")}
+    config |= {"num_hidden_layers": 8} | ({} if qwen else {"num_nextn_predict_layers": 1})
     if mimo:
         code = {"AutoConfig": "modeling_mimo.MiMoConfig", "AutoModelForCausalLM": "modeling_mimo.MiMoForCausalLM"}
         config |= {"model_type": "mimo", "architectures": ["MiMoForCausalLM"], "auto_map": code, "layer_types": None}

@@ -80,13 +80,13 @@ def test_a_bias_in_fc_is_computed_and_goes_back_to_sglang(source, tmp_path):
     torch.testing.assert_close(published.read(tmp_path / "out")[1], tensors, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["mimo", "deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize("family", ["mimo", "deepseek_v3", "glm4_moe", "qwen3_next"])
 def test_native_mtp_goes_back_unchanged(tmp_path, family):
     target = families.make_with_mtp(tmp_path / "target", family)
     export_drafter(open_checkpoint(target.name), "vllm", tmp_path / "out")
     stored, written = load_file(tmp_path / "target" / "model.safetensors"), published.read(tmp_path / "out")[1]
-    shared = ("model.embed_tokens.", "lm_head.") if family == "mimo" else ()
-    module = {name: x for name, x in stored.items() if name.startswith(("model.mtp", "model.layers.8.", *shared))}
+    shared = ("model.embed_tokens.", "lm_head.") if family in ("mimo", "qwen3_next") else ()
+    module = families.mtp_module(stored) | {name: x for name, x in stored.items() if name.startswith(shared)}
     torch.testing.assert_close(written, module, atol=0, rtol=0)
 
 

@@ -1,7 +1,9 @@
 """The MTP module inside a target's checkpoint: against transformers' layer, then measured and adapted."""
 
+import copy
 import json
 import re
+import shlex
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -13,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from foredraft import stages
 from foredraft.data.corpus import Corpus, Sample
@@ -25,18 +26,18 @@ from foredraft.inference.runtime.kv_cache import KVCache
 from foredraft.inference.runtime.loading import load_drafter
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.local import LocalSpeculator
+from foredraft.inference.speedups.apply import speed_up
 from foredraft.models.common import files
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint, open_checkpoint, save_drafter
 from foredraft.models.formats.export import export_drafter
 from foredraft.models.formats.fp8 import dequantise, quantise
 from foredraft.models.formats.layouts import LAYOUTS
-from foredraft.models.formats.layouts.mtp import NATIVE
 from foredraft.models.settings import DrafterSettings
 from foredraft.train.objective.chain_attention import Chains
 
 
-@pytest.fixture(scope="module", params=NATIVE)
+@pytest.fixture(scope="module", params=["deepseek_v3", "glm4_moe", "mimo", "qwen3_next"])
 def target(request, tmp_path_factory):
     return families.make_with_mtp(tmp_path_factory.mktemp(request.param), request.param)
 
@@ -56,25 +57,21 @@ def mtp_tensors(drafter):
 def plain_mtp(target, tokens, state):
     """vLLM's MTP layer, from transformers' decoder layer and the tensors under their published names."""
     tensors, mimo = {name: x.to(tiny.DEVICE) for name, x in stored(target).items()}, target.family == "mimo"
-    prefix = "model.mtp_layers.0." if mimo else "model.layers.8."
-    weights = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    layer, embedding_norm, state_norm, join, last_norm = families.mtp_names(target.family)
+    qwen = target.family.startswith("qwen")
 
     def norm(name, x):
-        return F.rms_norm(x, [32], weights[f"{name}.weight"], target.config.rms_norm_eps)
+        return F.rms_norm(x, [32], tensors[name] + qwen, target.config.rms_norm_eps)
 
     embedded = tensors["model.embed_tokens.weight"][tokens]
-    embedded[:, 0] = 0
-    if mimo:
-        x = torch.cat([norm("hidden_layernorm", state), norm("token_layernorm", embedded)], -1)
-    else:
-        x = torch.cat([norm("enorm", embedded), norm("hnorm", state)], -1)
-    x = x @ weights["input_proj.weight" if mimo else "eh_proj.weight"].T
-    in_last_place = tensors | {f"model.layers.7.{name}": tensor for name, tensor in weights.items()}
-    kind = type(AutoModelForCausalLM.from_config(target.config))
-    model = kind.from_pretrained(None, config=target.config, state_dict=in_last_place).model.to(tiny.DEVICE)
+    embedded[:, 0] *= qwen  # the others read no token there
+    halves = [norm(embedding_norm, embedded), norm(state_norm, state)]
+    x = torch.cat(halves[::-1] if mimo else halves, -1) @ tensors[join].T
+    in_last_place = {name.replace(layer, "model.layers.7."): x for name, x in tensors.items() if name.startswith(layer)}
+    kind = type(target.skeleton)
+    model = kind.from_pretrained(None, config=target.config, state_dict=tensors | in_last_place).model.to(tiny.DEVICE)
     model.layers, model.norm = model.layers[7:], torch.nn.Identity()
-    output = model(inputs_embeds=x, use_cache=False).last_hidden_state
-    return norm("final_layernorm" if mimo else "shared_head.norm", output)
+    return norm(last_norm, model(inputs_embeds=x, use_cache=False).last_hidden_state)
 
 
 @torch.inference_mode()
@@ -85,10 +82,54 @@ def run_cached(drafter, tokens, state):
     return cache.fill(lambda context, *inputs: drafter(*inputs, context), 0, 0, tokens, state)[1]
 
 
-def test_the_module_equals_transformers_layer(target):
+@pytest.mark.parametrize("family", families.WITH_MTP)
+def test_the_module_equals_transformers_layer(tmp_path, family):
+    target = families.make_with_mtp(tmp_path, family)
     tokens, state = torch.randint(32, (2, 20), device=tiny.DEVICE), torch.randn(2, 20, 32, device=tiny.DEVICE)
     ours = run_cached(native(target), tokens, state)
     torch.testing.assert_close(ours, plain_mtp(target, tokens, state), atol=1e-4, rtol=1e-4)
+
+
+def test_qwen3_5_as_published_has_a_vision_config_and_may_stack_its_experts(tmp_path):
+    text = families.make_with_mtp(tmp_path / "target", "qwen3_5_moe_text")
+    module, drafter = families.mtp_module(stored(text)), native(text)
+
+    def publish(tensors):
+        for name in list(tensors):
+            tensor = tensors.pop(name)
+            if not name.startswith("mtp.layers.0.mlp.experts."):
+                tensors[name.replace("model.", "model.language_model.")] = tensor
+        tensors |= drafter.stack.blocks[0].mlp.experts.state_dict(prefix="mtp.layers.0.mlp.experts.")
+
+    families.edit(text.name, publish)
+    config = {"model_type": "qwen3_5_moe", "text_config": text.weights.config}
+    (tmp_path / "target" / "config.json").write_text(json.dumps(config))
+    command = export_drafter(open_checkpoint(text.name), "vllm", tmp_path / "export")
+    export = Checkpoint(str(tmp_path / "export"))
+    torch.testing.assert_close(families.mtp_module(dict(export.weights)), module, atol=0, rtol=0)
+    assert export.config == export.config | config | {"text_config": text.weights.config | {"mtp_num_hidden_layers": 1}}
+    assert command.endswith(shlex.join(["--hf-overrides", '{"text_config": {"mtp_num_hidden_layers": 1}}']))
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [
+        ("glm4_moe", "attention_norm qkv qkv q_norm k_norm out mlp_norm"),
+        (
+            "deepseek_v3",
+            "attention_norm mlp_norm q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa kv_a_layernorm "
+            "kv_b_proj o_proj",
+        ),
+    ],
+    ids=["glm4_moe", "deepseek_v3"],
+)
+def test_the_parameters_keep_the_names_and_the_order_that_stored_runs_have(tmp_path, family, attention):
+    """A training state knows the optimiser's moments only by their place."""
+    (block,) = native(families.make_with_mtp(tmp_path, family)).stack.blocks
+    shared = [f"shared_experts.{name}_proj" for name in ("gate", "up", "down")]
+    mlp = [f"mlp.mixture.{name}" for name in ("experts.gate_up_proj", "experts.down_proj", "gate", *shared)]
+    names = [re.sub(r"^self_attn\.|\.weight$|\.bias$", "", name) for name, _ in block.named_parameters()]
+    assert names == attention.split() + mlp
 
 
 @torch.no_grad()
@@ -104,6 +145,7 @@ def test_the_module_gets_and_feeds_back_the_states_that_it_does_in_vllm(target):
 
 
 @pytest.mark.parametrize("format", ["vllm", "sglang"])
+@pytest.mark.parametrize("target", ["deepseek_v3", "glm4_moe", "mimo"], indirect=True)
 def test_an_export_of_release_0_3_0_is_run_as_it_was_trained(target, tmp_path, format):
     export_drafter(Checkpoint(target.name), "vllm", tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -116,7 +158,7 @@ def test_an_export_of_release_0_3_0_is_run_as_it_was_trained(target, tmp_path, f
     assert settings.blank_first == (format == "vllm" or target.family == "mimo")
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "mimo"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "mimo", "qwen3_next"])
 def test_beside_an_fp8_target_the_module_goes_out_in_fp8(tmp_path, family):
     families.make_with_mtp(tmp_path / "target", family)
     target, _ = families.quantise(tmp_path / "target")
@@ -124,7 +166,7 @@ def test_beside_an_fp8_target_the_module_goes_out_in_fp8(tmp_path, family):
         join = "model.mtp_layers.0.input_proj.weight"
         wide = target.weights.tensor(join)
         target = families.edit(target.name, lambda x: (x.update({join: wide}), x.pop(f"{join}_scale_inv")))
-    module = {name: x for name, x in stored(target).items() if name.startswith(("model.mtp", "model.layers.8."))}
+    module = families.mtp_module(stored(target))
     export_drafter(Checkpoint(target.name), "vllm", tmp_path / "unchanged")
     written = load_file(tmp_path / "unchanged" / "model.safetensors")
     assert all(torch.equal(written[name].view(torch.uint8), x.view(torch.uint8)) for name, x in module.items())
@@ -225,7 +267,9 @@ def test_adapting_starts_at_the_source_and_moves_all_that_learns(target, prompts
     corpus, greedy = Corpus.open(tmp_path / "data"), DecodeSettings(k=5)
     verifier.configure(greedy, start.taps)
     held_out = [corpus[index] for index in corpus.split(config.train.validation_prompts)[1]]
-    _, answers, _ = fit_profile(start, [record(verifier, *sample[:2], 0) for sample in held_out], greedy)
+    rounded = copy.deepcopy(start, {id(start.source): start.source})
+    speed_up(rounded, compile=False, lossy=True)  # as in validation
+    _, answers, _ = fit_profile(rounded, [record(verifier, *sample[:2], 0) for sample in held_out], greedy)
     first = json.loads((tmp_path / "train" / "log.jsonl").read_text().splitlines()[0])
     assert first["step"] == 0 and first["validation/tokens_per_round"] == tokens_per_round(answers)
     assert first["validation/hit_rate"] == hit_rate(answers)

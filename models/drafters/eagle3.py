@@ -60,7 +60,7 @@ class Eagle3Settings(DrafterSettings):
         return sizes
 
     def rope_on(self, target: Source) -> dict[str, Any]:
-        return dict(self.rope or target.config.rope_parameters)
+        return dict(self.rope or target.rope_parameters)
 
 
 class Eagle3(TrainableDrafter):

@@ -5,11 +5,10 @@ from torch import Tensor, nn
 
 from foredraft.models.drafter import Step, TrainableDrafter
 from foredraft.models.errors import require
-from foredraft.models.layers import Block, Context, Norm, Stack
+from foredraft.models.layers import Block, Context, Stack
+from foredraft.models.native import native_stack
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
-from foredraft.models.targets.blocks import empty_draft_block
-from foredraft.models.targets.latent import LatentBlock
 
 
 class Mtp(TrainableDrafter):
@@ -18,11 +17,15 @@ class Mtp(TrainableDrafter):
     def __init__(self, settings: DrafterSettings, source: Source, vocabulary: Tensor) -> None:
         super().__init__(settings, source, vocabulary)
         sizes = source.sizes
-        self.embedding_norm = Norm(sizes.hidden, sizes.eps)
-        self.state_norm = Norm(sizes.hidden, sizes.eps)
+        if settings.native:
+            stack = native_stack(source, settings.layers)
+        else:
+            stack = Stack(sizes, [Block(sizes) for _ in range(settings.layers)], source.rope())
+        norm = type(stack.norm)  # Qwen3-Next's adds one to its weights
+        self.embedding_norm = norm(sizes.hidden, sizes.eps)
+        self.state_norm = norm(sizes.hidden, sizes.eps)
         self.join = nn.Linear(2 * sizes.hidden, sizes.hidden, bias=False)
-        blocks = [_native_block(source) if settings.native else Block(sizes) for _ in range(settings.layers)]
-        self.stack = Stack(blocks[0].sizes, blocks, source.rope())
+        self.stack = stack
 
     @staticmethod
     def choose_taps(settings: DrafterSettings, layers: int) -> tuple[int, ...]:
@@ -38,17 +41,6 @@ class Mtp(TrainableDrafter):
         joined = self.join(torch.cat([token_embeds, self.state_norm(state)], dim=-1))
         *_, output, normed = self.stack.states(joined, context)
         return Step(normed if self.settings.norm_output else output, normed)
-
-
-def _native_block(source: Source) -> Block | LatentBlock:
-    block = empty_draft_block(source, torch.float32).to_empty(device=torch.get_default_device())
-    for name, tensor in block.state_dict().items():
-        if tensor.ndim == 1:
-            tensor.fill_(0 if name.endswith("bias") else 1)
-        else:  # as a `Linear` starts
-            bound = tensor.shape[-1] ** -0.5
-            nn.init.uniform_(tensor, -bound, bound)
-    return block
 
 
 DRAFTER = Mtp

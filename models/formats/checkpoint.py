@@ -19,9 +19,9 @@ from foredraft.models.formats.layouts import LAYOUTS
 from foredraft.models.formats.layouts.layout import Layout, Manifest
 from foredraft.models.formats.lineage import describe_target, lineage, related, same_weights
 from foredraft.models.formats.weights import Weights
-from foredraft.models.language_model import LanguageModel, check_same_tokens
+from foredraft.models.language_model import LanguageModel, check_can_draft
+from foredraft.models.native import load_language_model
 from foredraft.models.source import Source
-from foredraft.models.targets.fused import load_fused
 
 FORMAT_VERSION = 1
 # For keys that came after a checkpoint was written: the values that it was trained with, where defaults differ.
@@ -189,14 +189,14 @@ class LanguageModelCheckpoint:
 
     def __init__(self, name: str, target: str) -> None:
         self.source, self.target = Source(name, "checkpoint"), Source(target)
-        check_same_tokens(self.source, self.target)
+        check_can_draft(self.source, self.target)
 
     @property
     def digest(self) -> str:
         return self.source.digest
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Drafter:
-        return LanguageModel(load_fused(self.source, dtype, device), self.target)
+        return LanguageModel(load_language_model(self.source, dtype, device), self.target)
 
 
 def open_checkpoint(name: str, target: str | None = None) -> Checkpoint | LanguageModelCheckpoint:

@@ -11,6 +11,8 @@ from foredraft.models.errors import ForedraftError, require, require_choice
 from foredraft.models.formats.layouts import LAYOUTS
 from foredraft.models.formats.layouts.layout import Layout
 from foredraft.models.formats.layouts.mtp import CONVENTIONS, conventions_in
+from foredraft.models.formats.layouts.targets import check_servable
+from foredraft.models.native import check_native
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 
@@ -19,7 +21,6 @@ log = logging.getLogger(__name__)
 FORMATS = ("vllm", "vllm-ascend", "sglang", "speculators", "ssd", "llama.cpp")
 DEFAULT_FORMAT = "vllm"
 MAX_K = {"vllm-ascend": 15}  # its attention verifies 16 tokens at most
-NOT_IN_SGLANG = {"MixtralForCausalLM", "MinistralForCausalLM"}  # it cannot lend a drafter their embedding and head
 
 
 def check_exportable(settings: DrafterSettings, target: Source, format: str) -> Layout:
@@ -34,6 +35,8 @@ def design(settings: DrafterSettings, target: Source, format: str | None) -> Dra
     settings, defaults = drafter_settings(**asdict(settings)), drafter_settings(settings.kind)
     hidden = getattr(settings, "hidden", None)
     require(hidden is None, "drafter.hidden", hidden, "null: a new drafter starts from the target's embedding and head")
+    if settings.native:
+        check_native(target)
     if format is None:  # nothing is refused, but MTP reads the state that the default runtime will give it
         unset = settings.kind == "mtp" and settings.taps is None
         return replace(settings, taps=conventions_in(DEFAULT_FORMAT, target)["taps"]) if unset else settings
@@ -64,8 +67,7 @@ def unmet_needs(settings: DrafterSettings, target: Source, format: str) -> dict[
     if format not in formats:
         others = f"it goes to format={' or '.join(formats)}" if formats else "it has no export"
         raise ForedraftError(f"format={format} cannot run drafter={settings.kind}: {others}")
-    if format == "sglang" and (unfit := NOT_IN_SGLANG.intersection(target.config.architectures or ())):
-        raise ForedraftError(f"format=sglang runs no drafter beside {min(unfit)}: set format=vllm")
+    check_servable(format, target)
     needs = LAYOUTS[settings.kind].needs(settings, target, format)
     return {key: value for key, value in needs if getattr(settings, key) != value}
 

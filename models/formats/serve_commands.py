@@ -7,14 +7,17 @@ from pathlib import Path
 import torch
 
 from foredraft.models.drafter import TrainableDrafter
+from foredraft.models.formats.layouts.mtp import one_module
+from foredraft.models.formats.layouts.targets import VLLM_ON_TRANSFORMERS, model_type
 from foredraft.models.layers import Sizes
 from foredraft.models.source import Source
-from foredraft.models.targets.fused import weight_bytes
 
 LAST_VLLM_WITH_MEDUSA = "0.32.0"
 # The machine that will serve is not known, so the command is written for the commonest devices.
 DEVICE_BYTES, ASCEND_DEVICE_BYTES = 80e9, 64e9
 WEIGHTS_SHARE = 0.75  # of a device; the drafter and the caches take the rest
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM takes
+ADAPTER = "adapter"  # the name by which a request asks for it
 
 
 def serve_command(drafter: TrainableDrafter, format: str, folder: Path, k: int) -> str:
@@ -27,7 +30,7 @@ def serve_command(drafter: TrainableDrafter, format: str, folder: Path, k: int) 
     argv = _sglang(drafter, out, k) if format == "sglang" else _vllm(drafter, format, out, k)
     if devices > 1:
         argv += ["--tensor-parallel-size", str(devices)]
-    if drafter.source.family == "mimo":  # neither runtime has a class for its config
+    if drafter.source.remote_code or drafter.source.family == "mimo":  # neither runtime has a class for MiMo's config
         argv.append("--trust-remote-code")
     return shlex.join(argv)
 
@@ -35,7 +38,7 @@ def serve_command(drafter: TrainableDrafter, format: str, folder: Path, k: int) 
 def _tensor_parallel_size(drafter: TrainableDrafter, device_bytes: float) -> int:
     """The fewest devices, a power of two, that hold the target, as far as its heads and the drafter's can be split."""
     target, devices = drafter.source, 1
-    needed = weight_bytes(target, torch.bfloat16) / (WEIGHTS_SHARE * device_bytes)
+    needed = target.weight_bytes(torch.bfloat16) / (WEIGHTS_SHARE * device_bytes)
     while devices < needed and all(_heads_divide(sizes, 2 * devices) for sizes in (target.sizes, drafter.stack.sizes)):
         devices *= 2
     return devices
@@ -48,11 +51,17 @@ def _heads_divide(sizes: Sizes, devices: int) -> bool:
 
 def _vllm(drafter: TrainableDrafter, format: str, out: str, k: int) -> list[str]:
     """The long form also for speculators: `vllm serve EXPORT` refuses a target that is a folder."""
-    kind = drafter.settings.kind
+    kind, target = drafter.settings.kind, drafter.source
     speculation = {"method": kind, "model": out, "num_speculative_tokens": k}
-    argv = ["vllm", "serve", drafter.source.name, "--speculative-config", json.dumps(speculation)]
+    argv = ["vllm", "serve", target.weights.name, "--speculative-config", json.dumps(speculation)]
     if kind == "mtp":  # vLLM builds the layer from the target's config
-        argv += ["--hf-overrides", json.dumps({"num_nextn_predict_layers": 1})]
+        argv += ["--hf-overrides", json.dumps(one_module(target))]
+    if model_type(target) in VLLM_ON_TRANSFORMERS and drafter.taps != (target.layers + 1,):
+        argv += ["--model-impl", "transformers"]
+    if target.adapter:
+        rank = target.adapter.config["r"]
+        limit = next((limit for limit in LORA_RANKS if limit >= rank), rank)
+        argv += ["--enable-lora", "--lora-modules", f"{ADAPTER}={target.name}", "--max-lora-rank", str(limit)]
     if kind == "medusa" and format == "vllm":  # in an environment of its own, which leaves a newer vLLM in place
         argv = ["uvx", "--from", f"vllm=={LAST_VLLM_WITH_MEDUSA}", *argv]
     return argv
@@ -67,7 +76,9 @@ def _sglang(drafter: TrainableDrafter, out: str, k: int) -> list[str]:
         "num-draft-tokens": k + 1,
     }
     argv = [arg for key, value in options.items() for arg in (f"--speculative-{key}", str(value))]
-    return ["sglang", "serve", "--model-path", drafter.source.name, *argv]
+    if drafter.source.adapter:
+        argv += ["--enable-lora", "--lora-paths", f"{ADAPTER}={drafter.source.name}"]
+    return ["sglang", "serve", "--model-path", drafter.source.weights.name, *argv]
 
 
 def _ssd(drafter: TrainableDrafter, out: str, k: int, devices: int) -> str:

@@ -1,9 +1,8 @@
 """A block's weights under the names that transformers' checkpoints give them, for reading and writing alike."""
 
-from torch import Tensor
+from typing import Any
 
-from foredraft.models.layers import Block
-from foredraft.models.targets.latent import LatentBlock
+from torch import Tensor
 
 RENAMED = {
     "attention_norm": "input_layernorm",
@@ -15,29 +14,28 @@ RENAMED = {
 }
 
 
-def block_tensors(block: Block | LatentBlock, family: str = "llama", stacked: bool = False) -> dict[str, Tensor]:
+def block_tensors(block: Any, stacked: bool = False) -> dict[str, Tensor]:
     """Views of the fused weights: copy into them to load, and clone them to save.
 
-    Published checkpoints keep each expert apart. With `stacked` they stay together, as transformers can save them.
+    Most checkpoints keep each expert apart. With `stacked` they stay together, as transformers can save them.
     """
-    mixtral, sizes = family == "mixtral" and not stacked, block.sizes
-    gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
+    sizes = block.sizes
     views: dict[str, Tensor] = {}
     for name, tensor in block.state_dict().items():
         module, _, kind = name.replace("mlp.mixture.", "mlp.").rpartition(".")
         if module == "qkv":
-            parts = tensor.split([heads * sizes.head_dim for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)])
+            parts = tensor.split([heads * sizes.head_dim for heads in sizes.qkv_heads])
             views |= {f"self_attn.{letter}_proj.{kind}": part for letter, part in zip("qkv", parts, strict=True)}
         elif module == "mlp.gate_up":
-            views[f"mlp.{gate}.{kind}"], views[f"mlp.{up}.{kind}"] = tensor.chunk(2)
+            views[f"mlp.gate_proj.{kind}"], views[f"mlp.up_proj.{kind}"] = tensor.chunk(2)
         elif module == "mlp.experts" and not stacked:
-            labels = (down,) if kind == "down_proj" else (gate, up)
+            labels = ("down_proj",) if kind == "down_proj" else ("gate_proj", "up_proj")
             for index, expert in enumerate(tensor):
                 for label, part in zip(labels, expert.chunk(len(labels)), strict=True):
                     views[f"mlp.experts.{index}.{label}.weight"] = part
         else:
             views[f"{RENAMED.get(module, module)}.{kind}"] = tensor
-    return {name.replace("mlp.", "block_sparse_moe."): view for name, view in views.items()} if mixtral else views
+    return views
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

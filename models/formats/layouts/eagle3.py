@@ -20,6 +20,8 @@ from foredraft.models.formats.layouts.eagle3_reading import (
     stored_names,
 )
 from foredraft.models.formats.layouts.layout import Layout, Manifest, layer_config
+from foredraft.models.formats.layouts.mtp import MTP_TARGETS
+from foredraft.models.formats.layouts.targets import DEEPSEEK_LIKE, gives_taps, model_type
 from foredraft.models.formats.weights import Weights
 from foredraft.models.source import Source
 from foredraft.models.targets.tensor_names import block_tensors
@@ -29,13 +31,6 @@ UNSUPPORTED_OPTIONS = {
     "sglang": ("norm_before_residual", "qk_norm", "attention_bias", "mlp_bias"),
     "llama.cpp": ("norm_taps", "norm_output", "qk_norm", "attention_bias", "mlp_bias"),
     "ssd": (*OPTIONS, "qk_norm", "attention_bias", "mlp_bias"),
-}
-# Families whose hidden states a runtime does not hand to EAGLE-3.
-TARGETS_WITHOUT_TAPS = {
-    **dict.fromkeys(["vllm", "speculators"], ("mixtral", "glm4_moe", "mimo")),
-    "vllm-ascend": ("mixtral", "qwen2_moe", "glm4_moe", "mimo"),
-    "sglang": ("mixtral", "mimo"),
-    "llama.cpp": ("qwen2", "qwen2_moe", "mimo", "deepseek_v3", "glm4_moe"),
 }
 # A file may have the biases of one group without those of the other.
 BIAS_GROUPS = (("q_proj.bias", "k_proj.bias", "v_proj.bias"), ("o_proj.bias",))
@@ -103,7 +98,10 @@ class Eagle3Layout(Layout):
         if len(kept) < drafter.source.sizes.vocabulary or format in ("sglang", "ssd"):
             extras |= {"d2t": kept - torch.arange(len(kept)), "t2d": drafter.columns() >= 0}  # offsets, not ids
         # Without an embedding, speculators takes zeros. The others take the target's, as training did.
-        if not drafter.settings.own_embedding and (EMBEDDING in origin or format == "speculators"):
+        # vLLM finds that only under Llama's name.
+        findable = any(hasattr(module, "embed_tokens") for module in drafter.source.skeleton.modules())
+        lends = findable and format != "speculators"
+        if not drafter.settings.own_embedding and (EMBEDDING in origin or not lends):
             extras[EMBEDDING] = origin[EMBEDDING] if EMBEDDING in origin else drafter.source.embedding()
         if drafter.settings.fc_bias:  # SGLang's key for it also gives a bias to each o_proj
             outputs = {name: view for name, view in self.tensors(drafter, format).items() if "o_proj" in name}
@@ -146,20 +144,24 @@ class Eagle3Layout(Layout):
                 "algorithm": "eagle3",
                 "default_proposal_method": "greedy",
                 "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": k}],
-                "verifier": {"name_or_path": target.name, "architectures": target.config.architectures or []},
+                "verifier": {
+                    "name_or_path": target.weights.name,
+                    "architectures": target.full_config.architectures or [],
+                },
             },
         }
 
     def needs(self, settings: Eagle3Settings, target: Source, format: str) -> Iterator[tuple[str, Any]]:
-        family, sizes, rope = target.family, settings.sizes_on(target), settings.rope_on(target)
+        family, sizes, rope = model_type(target), settings.sizes_on(target), settings.rope_on(target)
         if format == "ssd" and family != "llama":
             raise ForedraftError(f"format=ssd runs only Llama targets, and target.name={target.name} is {family}")
         last_state_only = not settings.use_aux_hidden_state and format in ("vllm", "sglang")
         # For MiMo even the last state is wrong: vLLM hands it over before its norm.
-        if family in TARGETS_WITHOUT_TAPS.get(format, ()) and (not last_state_only or family == "mimo"):
-            others = [f"format={other}" for other in ("vllm", "sglang") if family not in TARGETS_WITHOUT_TAPS[other]]
-            advice = " or ".join([*others, "drafter=mtp"])
-            raise ForedraftError(f"format={format} gives EAGLE-3 no taps of a {family} target: set {advice}")
+        if not gives_taps(format, target) and (not last_state_only or family == "mimo"):
+            raise ForedraftError(
+                f"format={format} is not known to give EAGLE-3 the taps of a {family} target: "
+                f"set {_without_taps_remedy(target)}"
+            )
         yield from ((option, False) for option in ("token_residual", *UNSUPPORTED_OPTIONS.get(format, ())))
         if format != "sglang":
             yield "fc_bias", False
@@ -193,14 +195,22 @@ class Eagle3Layout(Layout):
             yield "head_dim", None
 
 
+def _without_taps_remedy(target: Source) -> str:
+    remedies = [f"format={other}" for other in ("vllm", "sglang") if gives_taps(other, target)]
+    if model_type(target) in MTP_TARGETS:
+        remedies.append("drafter=mtp")
+    return " or ".join(remedies) or "format=vllm drafter.use_aux_hidden_state=false, to read its last state alone"
+
+
 def _can_tap(format: str, taps: tuple[int, ...], target: Source) -> bool:
     """Whether the runtime can read these taps from the target."""
+    deepseek = model_type(target) in DEEPSEEK_LIKE
     if format == "sglang":
         # It skips `fc` for one tap, and for DeepSeek it guesses the numbering from the first.
-        return len(taps) > 1 and taps[-1] < target.layers and (target.family != "deepseek_v3" or taps[0] == 2)
+        return len(taps) > 1 and taps[-1] < target.layers and (not deepseek or taps[0] == 2)
     if format in ("ssd", "llama.cpp"):
         return len(taps) == 3 and taps[-1] < target.layers
-    return target.family != "deepseek_v3" or taps[0] > 0  # vLLM's DeepSeek fails on the embedding
+    return not deepseek or taps[0] > 0  # vLLM's DeepSeek fails on the embedding
 
 
 def _supports_rope(format: str, rope: dict[str, Any], target: Source) -> bool:
@@ -213,7 +223,7 @@ def _supports_rope(format: str, rope: dict[str, Any], target: Source) -> bool:
 
 
 def _unscaled_rope(target: Source) -> dict[str, Any]:
-    return {"rope_type": "default", "rope_theta": target.config.rope_parameters["rope_theta"]}
+    return {"rope_type": "default", "rope_theta": target.rope_parameters["rope_theta"]}
 
 
 def _fits_targets_head(drafter: Eagle3) -> bool:

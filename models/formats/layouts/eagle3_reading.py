@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from foredraft.models.drafters.eagle3 import Eagle3Settings
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.layouts.layout import SIZE_KEYS, Manifest, check_target
+from foredraft.models.formats.layouts.targets import DEEPSEEK_LIKE, model_type
 from foredraft.models.formats.weights import Weights
 from foredraft.models.source import Source
 
@@ -156,12 +157,12 @@ def _layer_kind(weights: Weights) -> str:
 def _layer_config(weights: Weights) -> Any:
     """With the defaults that transformers gives to its `model_type`, as in every runtime."""
     given = dict(weights.config.get("transformer_layer_config", weights.config))
-    model_type = given.pop("model_type", "llama")
-    if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type].sub_configs:
-        model_type = "llama"
+    kind = given.pop("model_type", "llama")
+    if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind].sub_configs:
+        kind = "llama"
     if given.get("layer_types"):  # the target's list is longer
         given["layer_types"] = given["layer_types"][: given.get("num_hidden_layers")]
-    layer = AutoConfig.for_model(model_type, **given)
+    layer = AutoConfig.for_model(kind, **given)
     head_dim = given.get("head_dim") or getattr(layer, "head_dim", None)
     layer.head_dim = head_dim or layer.hidden_size // layer.num_attention_heads
     return layer
@@ -172,7 +173,7 @@ def _taps(config: dict[str, Any], target: Source) -> list[int] | None:
     nested, dflash = config.get("eagle_config") or {}, config.get("dflash_config") or {}
     sglang = nested.get(TAPS) or []
     # Beside DeepSeek, SGLang takes the list for outputs only if it starts with 1.
-    sglang_shift = int(target.family != "deepseek_v3" or sglang[:1] == [1])
+    sglang_shift = int(model_type(target) not in DEEPSEEK_LIKE or sglang[:1] == [1])
     for ids, shift in (
         (config.get(TAPS), 0),
         (dflash.get("target_layer_ids"), 1),
@@ -190,9 +191,7 @@ def _rope(layer: Any, target: Source) -> dict[str, Any] | None:
     rope = dict(layer.rope_parameters)
     if width := rope.pop("rope_dim", None):
         rope["partial_rotary_factor"] = width / layer.head_dim
-    # Of the targets only GLM applies partial_rotary_factor, whereas a drafter always does.
-    same_width = rope.get("partial_rotary_factor", 1) == 1 or target.family == "glm4_moe"
-    return None if same_width and rope == target.config.rope_parameters else rope
+    return None if rope == target.rope_parameters else rope
 
 
 def _windows(layer: Any) -> list[int] | None:

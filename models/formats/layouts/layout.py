@@ -84,11 +84,12 @@ class Layout:
 def layer_config(sizes: Sizes, rope: dict[str, Any], layers: int, target: Source) -> dict[str, Any]:
     """The keys that Llama's and Qwen's configs share."""
     config = {
-        "dtype": str(target.config.dtype or "bfloat16").removeprefix("torch."),
+        "dtype": str(target.config.dtype or target.full_config.dtype or "bfloat16").removeprefix("torch."),
         **{key: getattr(sizes, size) for size, key in SIZE_KEYS.items()},
         "num_hidden_layers": layers,
         "hidden_act": "silu",
-        "max_position_embeddings": target.context,
+        # SGLang refuses a drafter with less than the target states, and under LongRoPE our context is less.
+        "max_position_embeddings": max(target.context, getattr(target.config, "max_position_embeddings", None) or 0),
         "tie_word_embeddings": False,
         # In the spellings of transformers 5 and of transformers 4.
         "rope_parameters": rope,
