@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -124,11 +124,6 @@ class Block(nn.Module):
         heads = qkv.unflatten(-1, (-1, self.sizes.head_dim))
         q, k, v = heads.split(self.sizes.qkv_heads, dim=-2)
         return attention.attend(rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v)
-
-
-class Shard(NamedTuple):
-    device: torch.device
-    layers: int
 
 
 class Stack(nn.Module):
