@@ -6,9 +6,12 @@ from torch import Tensor
 from foredraft.models.drafter import Drafter, Step
 from foredraft.models.errors import ForedraftError
 from foredraft.models.layers import Context
+from foredraft.models.native import LATENT_ATTENTION, LLAMA_WITH_EXPERTS
 from foredraft.models.source import Source
 from foredraft.models.targets.architecture import DENSE_FAMILIES
 from foredraft.models.targets.fused import FusedModel
+
+FAMILIES = (*DENSE_FAMILIES, *LLAMA_WITH_EXPERTS, *LATENT_ATTENTION)
 
 
 class LanguageModel(Drafter):
@@ -30,14 +33,11 @@ class LanguageModel(Drafter):
 
 
 def check_can_draft(drafter: Source, target: Source) -> None:
-    """It runs in our fused layers. Block FP8 is widened as it is read."""
-    if drafter.family not in DENSE_FAMILIES or drafter.adapter or (drafter.quantisation and not drafter.fp8_block):
+    """Its layers must attend through our cache. Block FP8 is widened as it is read."""
+    if drafter.family not in FAMILIES or drafter.adapter or (drafter.quantisation and not drafter.fp8_block):
         raise ForedraftError(
             f"{drafter.label} cannot draft: name a trained drafter, or an unquantised model without an adapter, "
-            f"of type {', '.join(DENSE_FAMILIES)}"
+            f"of type {', '.join(FAMILIES)}"
         )
     if drafter.tokenizer.get_vocab() != target.tokenizer.get_vocab():
         raise ForedraftError(f"checkpoint={drafter.name} has another tokenizer than {target.name}")
-
-
-check_same_tokens = check_can_draft

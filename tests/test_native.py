@@ -90,6 +90,19 @@ def test_the_module_equals_transformers_layer(tmp_path, family):
     torch.testing.assert_close(ours, plain_mtp(target, tokens, state), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("deepseek_v3", families.DEEPSEEK), ("mixtral", {"num_local_experts": 4, "sliding_window": 4})],
+    ids=["deepseek_v3", "mixtral"],
+)
+def test_a_language_model_with_experts_drafts_with_its_own_logits(source, tmp_path, family, changes):
+    model = families.make_target(tmp_path, family, num_hidden_layers=3, **changes)
+    drafter = load_drafter(open_checkpoint(model.name, source.name), "float32", tiny.DEVICE, compile=False)
+    tokens = torch.randint(32, (2, 20), device=tiny.DEVICE)
+    logits = drafter.head(run_cached(drafter, tokens, tokens[..., None]))
+    torch.testing.assert_close(logits, tiny.reference(model)(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_qwen3_5_as_published_has_a_vision_config_and_may_stack_its_experts(tmp_path):
     text = families.make_with_mtp(tmp_path / "target", "qwen3_5_moe_text")
     module, drafter = families.mtp_module(stored(text)), native(text)

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from foredraft.models.errors import ForedraftError
-from foredraft.models.layers import Block, Context, Norm, Stack
+from foredraft.models.layers import Context, Stack
 from foredraft.models.source import Source
 from foredraft.models.targets.architecture import DENSE_FAMILIES, ROPE_TYPES
+from foredraft.models.targets.blocks import llama_block, sliding_window
 from foredraft.models.targets.tensor_names import block_tensors, under
 
 # The keys of those families' configs that our layers follow, and those that do not change a forward pass.
@@ -93,24 +93,8 @@ def _tensors(stack: Stack) -> dict[str, Tensor]:
 
 def _empty_stack(source: Source, dtype: torch.dtype) -> Stack:
     with torch.device("meta"):
-        blocks = [_block(layer, source) for layer in source.decoder_layers]
+        blocks = [llama_block(layer, source.sizes, sliding_window(layer)) for layer in source.decoder_layers]
         return Stack(source.sizes, blocks, source.rope()).to(dtype)
-
-
-def _block(layer: Any, source: Source) -> Block:
-    """With the biases, norms and window of transformers' layer."""
-    attention, sizes = layer.self_attn, source.sizes
-    # Mistral sets the window once for all layers, the other families layer by layer.
-    owner = source.config if source.family == "mistral" else attention
-    block: Any = Block(sizes, window=getattr(owner, "sliding_window", None))
-    if hasattr(attention, "q_norm"):
-        block.q_norm, block.k_norm = Norm(sizes.head_dim, sizes.eps), Norm(sizes.head_dim, sizes.eps)
-    projections = block.qkv, block.out, block.mlp.gate_up, block.mlp.down
-    originals = attention.q_proj, attention.o_proj, layer.mlp.gate_proj, layer.mlp.down_proj
-    for projection, original in zip(projections, originals, strict=True):
-        if original.bias is not None:
-            projection.bias = nn.Parameter(torch.empty(projection.out_features))
-    return block
 
 
 weight_bytes = Source.weight_bytes
