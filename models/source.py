@@ -109,7 +109,11 @@ class Source:
         owner = self._owner_of("tokenizer_config.json")
         with self.reading():
             return AutoTokenizer.from_pretrained(
-                owner.name, config=self.full_config, trust_remote_code=self.remote_code, mistral_format=False
+                owner.name,
+                config=self.full_config,
+                trust_remote_code=self.remote_code,
+                mistral_format=False,
+                clean_up_tokenization_spaces=False,
             )
 
     def _owner_of(self, file: str) -> Weights:
