@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import subprocess
 import sys
 from dataclasses import asdict, replace
@@ -145,7 +144,7 @@ def test_a_drafters_shape_has_the_matrices_and_the_cache_of_the_real_one(tmp_pat
         drafter = drafter_class(settings.kind)(settings, source, torch.arange(20))
         shape, cache = shape_of(source.name, "").drafter(settings), KVCache(drafter.stack)
         matrices = {name: weight for name, weight in drafter.named_parameters() if weight.ndim > 1}
-        real = sum(weight.numel() for name, weight in matrices.items() if not re.search(r"embed|\.gate\.", name))
+        real = sum(weight.numel() for name, weight in matrices.items() if "embed" not in name)
         assert shape.params - shape.head_params == real and shape.taps == len(drafter.taps)
         cache.reserve(1, 1)
         assert shape.kv_per_token == cache.kv[:, :, :, :, 0].numel()
