@@ -124,6 +124,17 @@ def test_a_config_alone_gives_the_weights_of_the_real_model(tmp_path, family):
     assert shape_of(str(tmp_path), "target.name").params == pytest.approx(real, rel=0.002)
 
 
+def test_a_block_drafter_is_planned_within_its_block_and_drafts_faster():
+    plan, speeds = PlanSettings(), {}
+    for kind in "eagle3", "dspark":
+        found = read_models(plan, None, None, drafter_settings(kind, layers=5))
+        best = make_scenario(plan, found, read_hardware("h100"), 8).best
+        sd, ssd = (best(DecodeSettings(mode, budget="auto", batch_size=8)) for mode in ("sd", "ssd"))
+        speeds[kind] = sd.tokens_per_second
+    assert sd.settings.k <= 7 and ssd.settings.k <= 7 and ssd.settings.fallback == "auto"
+    assert speeds["dspark"] > speeds["eagle3"] and ssd.round.seconds < sd.round.seconds
+
+
 def test_built_in_sizes_match_their_names():
     billions = [
         (shape.params - shape.head_params * (shape.params < 4e9)) / 1e9 for shape in BUILT_IN

@@ -20,7 +20,7 @@ from foredraft.models.formats.weights import Weights
 from foredraft.models.settings import DrafterSettings
 
 DEFAULT_TARGET = "Llama-3.1-70B"
-ASSUMED_CURVES = Curves((0.75,), miss=0.5, power=0.6, lookup_acceptance=0.15, staleness=0.05)
+ASSUMED_CURVES = Curves((0.75,), miss=0.5, power=0.6, lookup_acceptance=0.15, staleness=0.05, blindness=0.05)
 CURVE_BOUNDS = {"miss": (1e-3, 1.0), "power": (0.01, 10.0), "staleness": (1e-4, 1.0)}
 LEAST_TRIALS = 30  # a position that fewer rounds reached takes the rate of the one before
 
@@ -37,12 +37,12 @@ def read_models(
 ) -> Models:
     """The curves are the drafter's, replaced by an evaluation's, and then by those that `settings` give."""
     models, results = _read_drafter(checkpoint, target, drafter, copy)
-    curves, origin = models.curves, models.curves_origin
+    curves, origin, blocks = models.curves, models.curves_origin, bool(models.drafter.block_size)
     if settings.results:
         results = Path(settings.results).expanduser()
     if results:
         with unusable_config(str(results), "is no evaluation of sd or ssd with chains of a fixed K"):
-            curves, origin = measured_curves(curves, read_json(results)), f"measured in {results}"
+            curves, origin = measured_curves(curves, read_json(results), blocks), f"measured in {results}"
     given = {key: value for key in ("acceptance", *CURVE_BOUNDS) if (value := getattr(settings, key)) is not None}
     if "acceptance" in given:
         given["acceptance"] = (settings.acceptance,)
@@ -92,7 +92,7 @@ def _k_varies(results: dict[str, Any]) -> bool:
     return any(summary.get("cutoffs") for summary in results["modes"].values())
 
 
-def measured_curves(curves: Curves, results: dict[str, Any]) -> Curves:
+def measured_curves(curves: Curves, results: dict[str, Any], blocks: bool = False) -> Curves:
     """Acceptance as sd had it, and then the staleness and misses that reproduce ssd's metrics and its sweep's."""
     modes = results["modes"]
     if results["settings"]["decode"]["width"] > 1:
@@ -100,7 +100,8 @@ def measured_curves(curves: Curves, results: dict[str, Any]) -> Curves:
     if _k_varies(results):
         raise ValueError("its drafts vary in length: evaluate with decode.k=5")
     curves = replace(curves, acceptance=_acceptance(modes.get("sd") or modes["ssd"]), staleness=0)
-    rows = _ssd_rows(results)
+    fallback = "blind" if blocks and results["settings"]["decode"]["fallback"] == "auto" else "redraft"
+    rows = _ssd_rows(results, fallback)
     if not rows:
         return curves
     start = {"miss": curves.miss}
@@ -112,7 +113,7 @@ def measured_curves(curves: Curves, results: dict[str, Any]) -> Curves:
     def errors_in_percent(parameters: dict[str, Any]) -> list[float]:
         candidate, errors = replace(curves, **parameters), []
         for row in rows:
-            hit_rate, tokens = candidate.steady_state(row["k"], row["budget"], "redraft")
+            hit_rate, tokens = candidate.steady_state(row["k"], row["budget"], fallback)
             errors += [100 * (hit_rate - row["hit_rate"]), 100 * (tokens / row["tokens_per_round"] - 1)]
         return errors
 
@@ -130,12 +131,13 @@ def _acceptance(summary: dict[str, Any]) -> tuple[float, ...]:
     return tuple(rates)
 
 
-def _ssd_rows(results: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those with the evaluation's fan-out and glue in which every miss was redrafted, not copied."""
+def _ssd_rows(results: dict[str, Any], fallback: str) -> list[dict[str, Any]]:
+    """Those with the evaluation's fan-out and glue in which every miss got that `fallback`, not the fast one."""
     decode, rows = results["settings"]["decode"], []
-    if decode["fallback"] == "redraft" or (decode["fallback"] == "auto" and decode["batch_size"] == 1):
+    never_fast = fallback == "blind" or decode["batch_size"] == 1
+    if decode["fallback"] == "redraft" or (decode["fallback"] == "auto" and never_fast):
         rows.append(results["modes"].get("ssd", {}))
-    if decode["fallback"] != "fast":  # a sweep replays `auto` as `redraft`
+    if decode["fallback"] != "fast":  # under `auto`, a sweep never takes it
         fanout = decode["fanout_rule"][TARGET] if decode.get("fanout_rule") else decode["fanout"]
         same = {"fanout": fanout, "glue": decode["glue"]}
         rows += [row for row in results["sweep"] if all(row.get(key, value) == value for key, value in same.items())]

@@ -61,7 +61,7 @@ def _share_speculator(
         if crowded or not scenario.fits("ssd", settings.batch_size, verifiers):
             break
         ks = sorted({settings.depth, math.ceil(settings.depth * 2 / 3)})  # under load a shorter draft can win
-        options = [replace(settings, k=k, fallback=fallback) for k in ks for fallback in ("redraft", "fast")]
+        options = [replace(settings, k=k, fallback=fallback) for k in ks for fallback in scenario.fallbacks]
         point, load = max(
             (simulate(option, verifiers) for option in options), key=lambda pair: pair[0].tokens_per_second
         )

@@ -65,11 +65,12 @@ def assumptions(plan: Row) -> dict[str, str]:
     device, origins = scenario["hardware"]["device"], scenario["hardware"]["origins"]
     curves, devices = scenario["curves"], scenario["devices"]
     rates = ", ".join(f"{rate:.2f}" for rate in curves["acceptance"])
+    blind = f", {curves['blindness']:.0%} less again after a miss" if scenario["drafter"]["block_size"] else ""
     notes = {
         "target": f"{device['itemsize']:g} bytes a weight, "
         + (f"each layer split over {devices} devices" if devices > 1 else "on one device"),
         "drafter": scenario["drafter"]["name"],
-        "curves": f"{plan['curves_origin']}: acceptance {rates}, {curves['staleness']:.0%} less after a hit; "
+        "curves": f"{plan['curves_origin']}: acceptance {rates}, {curves['staleness']:.0%} less after a hit{blind}; "
         f"F guesses miss with probability {curves['miss']:.2f} F^-{curves['power']:.2f}",
         "requests": f"{scenario['prompt']} tokens in, {scenario['answer']} out, batch size {batch}; prefill counts",
     }

@@ -1,10 +1,10 @@
 """One target and one drafter on one kind of hardware."""
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
-from foredraft.inference.auto.cost_model import Costs, Curves, Expected
+from foredraft.inference.auto.cost_model import BlockCosts, Costs, Curves, Expected
 from foredraft.inference.planner.hardware_profile import Device, Hardware
 from foredraft.inference.planner.shapes import Shape
 from foredraft.inference.settings import DecodeSettings
@@ -64,23 +64,48 @@ class Scenario:
     def costs(self) -> dict[str, Costs]:
         return {mode: self._costs(*self.sides(mode)) for mode in ("ar", "sd", "ssd")}
 
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """Those between which `decode.fallback=auto` chooses."""
+        return ("auto",) if self.drafter.block_size else ("redraft", "fast")
+
     def _costs(self, verifier: Device, speculator: Device) -> Costs:
         context, drafter = self.prompt + self.answer / 2, self.drafter
-        return Costs(
+        verify = cache(lambda requests, rows: verifier.pass_seconds(self.target, requests, rows, context, self.devices))
+        layers = cache(lambda requests, rows: speculator.pass_seconds(drafter, requests, rows, context))
+        repair = partial(self._repair_seconds, speculator, context=context)
+
+        def guess(requests: int, nodes: int) -> float:
+            return speculator.guess_latency + requests * speculator.request_latency
+
+        def markov(requests: int, rows: int) -> float:
+            product = speculator.matmul_seconds(drafter.markov, drafter.markov * requests * rows)
+            return product + requests * speculator.request_latency + speculator.pass_latency
+
+        wave, link = int(speculator.wave), self._link_seconds
+        if not drafter.block_size:
+            return Costs(self.curves, verify, layers, wave, repair, guess, link, reads_taps=bool(drafter.taps))
+        return BlockCosts(
             self.curves,
-            cache(lambda requests, rows: verifier.pass_seconds(self.target, requests, rows, context, self.devices)),
-            cache(lambda requests, rows: speculator.pass_seconds(drafter, requests, rows, context)),
-            int(speculator.wave),
-            repair=lambda requests, rows: self._repair_seconds(speculator, requests, rows, context),
-            guess=lambda requests, _: speculator.guess_latency + requests * speculator.request_latency,
-            link=self._link_seconds,
-            reads_taps=bool(drafter.taps),
+            verify,
+            markov,
+            wave,
+            guess=guess,
+            link=link,
+            longest=drafter.drafts,
+            layers=layers,
+            block_size=drafter.block_size,
+            context=repair,
         )
 
     def _repair_seconds(self, device: Device, requests: int, rows: int, context: float) -> float:
-        """The drafter's pass over tokens that come with taps."""
-        projection = device.matmul_seconds(self.drafter.reading, self.drafter.reading * requests * rows)
-        return device.repair_latency + projection + device.pass_seconds(self.drafter, requests, rows, context, scored=1)
+        """The drafter's work on tokens that come with taps. A block drafter only makes their keys and values."""
+        drafter = self.drafter
+        if drafter.block_size:
+            params = drafter.reading + drafter.hidden * drafter.kv_per_token
+            return device.repair_latency + device.matmul_seconds(params, params * requests * rows)
+        projection = device.matmul_seconds(drafter.reading, drafter.reading * requests * rows)
+        return device.repair_latency + projection + device.pass_seconds(drafter, requests, rows, context, scored=1)
 
     def _link_seconds(self, requests: int, tokens: int) -> float:
         link = self.hardware.speculator
@@ -108,7 +133,7 @@ class Scenario:
     def best(self, settings: DecodeSettings) -> Point:
         """With each `auto` chosen. The fast fallback has to win by more than 1%."""
         chooses = settings.fallback == "auto" and settings.mode == "ssd"
-        options = [replace(settings, fallback=name) for name in ("redraft", "fast")] if chooses else [settings]
+        options = [replace(settings, fallback=name) for name in self.fallbacks] if chooses else [settings]
         points = [
             self.point(self.costs[settings.mode].choose(option, PLANNED_KS, PLANNED_BUDGETS)) for option in options
         ]
