@@ -62,7 +62,14 @@ def _target_pass(verifier: Verifier, taps: tuple[int, ...], requests: int, rows:
     verifier.require_pass(requests, rows)
     tokens = torch.zeros(requests, rows, dtype=torch.long, device=target.device)
     positions, tree_mask = causal_rows(torch.tensor(lengths, device=target.device), rows)
-    return lambda: target.score(tokens, positions, tree_mask, lengths, taps)
+
+    def verify() -> tuple:
+        scored = target.score(tokens, positions, tree_mask, lengths, taps)
+        for row in range(requests):  # recurrent states pay for this in the next pass
+            target.roll_back(row, CONTEXT, range((rows + 1) // 2))
+        return scored
+
+    return verify
 
 
 def _target_timer(verifier: Verifier, taps: tuple[int, ...], cores: list[int] | None) -> Timer:
