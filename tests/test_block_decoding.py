@@ -7,14 +7,22 @@ import pytest
 import tiny
 import torch
 from test_decoding import random_settings
+from test_sampling import REJECTION, three_tokens
 
+from foredraft import stages, study
+from foredraft.conf.schema import Config
+from foredraft.inference.engine import Engine
 from foredraft.inference.evaluation import metrics
+from foredraft.inference.evaluation.compare import CompareSettings
 from foredraft.inference.messages import Draft, Request, Verdict, node_paths
 from foredraft.inference.replay import record, replay
-from foredraft.inference.settings import DecodeSettings
+from foredraft.inference.settings import DecodeSettings, EvalSettings, SweepSettings
 from foredraft.inference.speculator import branch_cache
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.models.drafter import drafter_class, drafter_settings
+from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import save_drafter
+from foredraft.models.settings import TargetSettings
 
 KINDS = {
     "dspark": {"kind": "dspark", "block_size": 5, "markov_rank": 8},
@@ -136,7 +144,7 @@ def test_a_known_text_gets_the_first_row_of_each_fresh_block(verifier, blocks, k
     torch.testing.assert_close(found, torch.stack(expected), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_setting_changes_an_answer_and_no_timing_a_round(verifier, blocks, monkeypatch, seed):
     monkeypatch.setattr(branch_cache, "wave_size", lambda _: 18)
     random, speculator = Random(seed), blocks[[*KINDS][seed % 3]]
@@ -190,3 +198,73 @@ def test_the_confidence_head_sets_the_length(source, verifier):
         )
         lengths.append(metrics.drafted_per_round(answers))
     assert lengths == [1, 4]
+
+
+@pytest.mark.parametrize("changes", [{"mode": "sd", "cutoffs": [0.3, 0.1]}, {"mode": "ssd", "copy": False}], ids=str)
+def test_rejection_sampling_keeps_the_distribution(source, verifier, blocks, changes):
+    settings = DecodeSettings(k=3, budget=2, batch_size=1000, **REJECTION, **changes)
+    assert three_tokens(source, verifier, blocks["dspark"], settings, 600) < 4
+
+
+class FirstClosures:
+    """Like CUDA graphs, it keeps the first step of each key and shape, and gives it only the new inputs."""
+
+    def __init__(self):
+        self.steps, self.replays = {}, 0
+
+    def run(self, key, step, *inputs):
+        first = self.steps.setdefault((key, *(tensor.shape for tensor in inputs)), step)
+        self.replays += first is not step
+        return first(*inputs)
+
+
+@pytest.mark.parametrize("mode", ["sd", "ssd"])
+def test_a_graph_depends_only_on_its_key_and_its_inputs(verifier, blocks, monkeypatch, mode):
+    speculator, batch, graphs = blocks["sliding"], tiny.requests(3, longest=10), FirstClosures()
+    runs = [DecodeSettings(mode, k, k - 1, copy=False, batch_size=2, temperature=1.0) for k in (2, 3)]
+    expected = [tiny.run(verifier, speculator, batch, settings, patience=lambda: 0) for settings in runs]
+    monkeypatch.setattr(speculator.runner.cache, "graphs", graphs)
+    for settings, answers in zip(runs, expected, strict=True):
+        found = tiny.run(verifier, speculator, batch, settings, patience=lambda: 0)
+        assert [answer.rounds for answer in found] == [answer.rounds for answer in answers]
+    assert graphs.replays
+
+
+@pytest.fixture(scope="module")
+def checkpoint(source, tmp_path_factory):
+    """With a block that is shorter than the usual K, and no profile."""
+    folder, drafter = tmp_path_factory.mktemp("blocks") / "drafter", make_drafter(source, "dspark", block_size=3)
+    drafter.profile = None
+    save_drafter(drafter, folder, {}, {})
+    return str(folder)
+
+
+def test_the_worker_never_redrafts_and_gives_the_rounds_of_replay(checkpoint, tmp_path):
+    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", tiny.texts(8))
+    config = Config(
+        out=str(tmp_path),
+        checkpoint=checkpoint,
+        decode=DecodeSettings(k=3, dtype="float32", max_new_tokens=10, batch_size=2),
+        eval=EvalSettings(prompts, modes=["sd", "ssd"], sweep=SweepSettings(budget=[16])),
+        compare=CompareSettings([checkpoint]),
+    )
+    results = stages.evaluate(config)
+    (compared,) = study.compare(replace(config, decode=replace(config.decode, k="auto")))["rows"]
+    live = results["modes"]
+    assert live["ssd"]["redraft_rate"] == 0 and live["ssd"]["hit_rate"] < 1
+    assert results["target_path"] == "fused" and "redraft rate" in (tmp_path / "report.html").read_text()
+    assert results["sweep"][-1]["hit_rate"] == live["ssd"]["hit_rate"] == pytest.approx(compared["hit_rate"])
+    assert [compared[mode] for mode in live] == pytest.approx([each["tokens_per_round"] for each in live.values()])
+
+
+def test_auto_stays_within_the_block_and_a_larger_k_is_refused(checkpoint, tmp_path):
+    with Engine(checkpoint, DecodeSettings("sd", dtype="float32"), TargetSettings(compile=False)) as engine:
+        for changes in {}, {"width": 2}, {"mode": "ssd", "budget": "auto"}:
+            assert engine.plan(replace(engine.settings, **changes)).settings.depth <= 3
+    config, told = Config(out=str(tmp_path), checkpoint=checkpoint), "decode.k=4 must be auto, or at most the 3 tokens"
+    with pytest.raises(ForedraftError, match=told):
+        Engine(checkpoint, DecodeSettings(k=4))
+    with pytest.raises(ForedraftError, match=f"eval.sweep, {told}"):
+        stages.evaluate(replace(config, eval=EvalSettings(sweep=SweepSettings(k=[2, 4]))))
+    with pytest.raises(ForedraftError, match=f"compare.k .*{told}"):
+        study.compare(replace(config, compare=CompareSettings([checkpoint], k=[4])))

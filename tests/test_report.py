@@ -168,6 +168,11 @@ def test_an_adapted_drafter_that_gained_is_not_doubted():
     assert len(conclusion(evaluation(validation={"init_speedup": 1.5, "projected_speedup": 1.6}))) == 2
 
 
+def test_a_target_on_a_slower_path_than_the_drafter_is_pointed_out():
+    said = [" ".join(lines(evaluation(target_path=path))) for path in ("fused", "transformers")]
+    assert ["slower path than the drafter (transformers)" in text for text in said] == [False, True]
+
+
 def test_a_lost_speculator_is_warned_of():
     results = evaluation({"ssd": 10}, rounds=[], speculator_lost=True)
     for shown in format_results(results), html(results):

@@ -23,6 +23,7 @@ import tiny
 import torch
 import zmq
 import zmq.auth
+from test_block_decoding import make_drafter
 from test_decoding import random_settings
 from test_drafters import random_medusa
 
@@ -41,7 +42,9 @@ from foredraft.inference.service.scheduler import Scheduler
 from foredraft.inference.service.server import Service
 from foredraft.inference.service.settings import ServeSettings
 from foredraft.inference.settings import DecodeSettings, EvalSettings
+from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.models.errors import ForedraftError
+from foredraft.models.formats.checkpoint import save_drafter
 from foredraft.models.settings import TargetSettings
 
 SETTINGS = DecodeSettings(
@@ -60,7 +63,7 @@ def serve(source, checkpoints, monkeypatch):
     def running(kind, decode, changes):
         settings = ServeSettings(**{"address": "127.0.0.1:0", "metrics": None} | changes)
         target = TargetSettings(name=source.name, compile=False, device="cpu")  # CUDA graphs allow no other thread
-        with Service(checkpoints[kind], settings, decode, target) as service:
+        with Service(checkpoints.get(kind, kind), settings, decode, target) as service:
             service.thread = threading.Thread(target=service.run)
             service.thread.start()
             try:
@@ -142,6 +145,24 @@ def test_verifiers_with_settings_of_their_own_share_a_service(source, verifier, 
         assert [answer.tokens for answer in answers] == [each.answer for each in recorded]
         if not shrink:
             assert [a.rounds for a in answers] == [a.rounds for a in replay(recorded, speculators[kind], settings)]
+
+
+def test_a_served_block_drafter_gives_the_rounds_of_replay_and_keeps_to_its_block(source, verifier, serve, tmp_path):
+    drafter = make_drafter(source, "dspark", block_size=3)
+    save_drafter(drafter, tmp_path, {}, {})
+    service, base = serve(str(tmp_path), shrink=False), replace(SETTINGS, k=3, fallback="auto", batch_size=2)
+    kinds = [base, base, replace(base, width=2, temperature=1.0), replace(base, fallback="redraft", cutoffs=[0.1])]
+    jobs = [(recordings(verifier, drafter, tiny.requests(3, seed, 12), each), each) for seed, each in enumerate(kinds)]
+    clients = [connect(source, service.address, base) for _ in jobs]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        results = list(pool.map(lambda client, job: replay_through(client, *job), clients, jobs))
+    for (recorded, settings), answers in zip(jobs, results, strict=True):
+        assert [a.rounds for a in answers] == [a.rounds for a in replay(recorded, LocalSpeculator(drafter), settings)]
+        assert any(answer.redrafts for answer in answers) == (settings.fallback == "redraft")
+    unaware = replay_through(clients[0], jobs[0][0], replace(base, k=5))  # as `auto` is without a checkpoint
+    assert [a.rounds for a in unaware] == [a.rounds for a in results[0]]
+    with pytest.raises(ForedraftError, match=r"decode.k=4 must be auto, or at most the 3 tokens"):
+        connect(source, service.address, k=4)
 
 
 @pytest.mark.parametrize(
