@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.conf.schema import Config
-from foredraft.data.dataset import TARGETS_LENGTH
+from foredraft.data.dataset import SAMPLING_KEYS, TARGETS_LENGTH
 from foredraft.data.extents import PROMPTS, read_extents
 from foredraft.data.prompts.mixing import OWN_PROMPTS
 from foredraft.data.settings import NEW_TOKENS
@@ -17,7 +17,7 @@ from foredraft.inference.settings import DecodeSettings
 from foredraft.models.chat.template import thinks
 from foredraft.models.common.files import flatten
 from foredraft.models.common.stamps import Stamp, read_stamp
-from foredraft.models.common.unset import by_target, follows_target, is_unset, open_defaults
+from foredraft.models.common.unset import by_target, is_unset, open_defaults
 from foredraft.models.drafter import drafter_settings
 from foredraft.models.drafters.eagle3 import Eagle3Settings
 from foredraft.models.errors import ForedraftError
@@ -136,26 +136,27 @@ def _sampling(source: Source) -> Values:
 
 
 def _data(config: Config, rule: Values, folder: Path, stamped: Stamp) -> Values:
-    data, values = config.data, _under("data", rule)
-    if "target" not in data.answerers:
-        values = {}
-    limit = values.pop("limit", None)
-    values = _as_begun(data, "data", values, stamped, also=("max_new_tokens",))
+    data = config.data
+    values = _under("data", rule) if "target" in data.answerers else {}
+    values = _as_begun(data, "data", {"max_new_tokens": NEW_TOKENS} | values, stamped)
     if "file" in data.answerers and not stamped.get("data.max_new_tokens"):
-        length = stamped.get(TARGETS_LENGTH) or values.get("max_new_tokens")
-        values["max_new_tokens"] = length and by_target(length)  # as a default, it spares the file's answers
-    else:
-        values["max_new_tokens"] = values.get("max_new_tokens") or data.new_tokens
-    if data.path is None and not data.mix:
-        begun = {extent.prompts for extent in read_extents(folder)} | {stamped.get(PROMPTS)}
-        values["limit"] = None if OWN_PROMPTS in begun and limit not in begun else limit
+        length = stamped.get(TARGETS_LENGTH) or values["max_new_tokens"] or NEW_TOKENS
+        values["max_new_tokens"] = by_target(length)  # as long as it is a default, it spares the file's answers
+    if not (values.get("temperature") if is_unset(data, "temperature") else data.temperature):
+        values = {key: value for key, value in values.items() if key not in SAMPLING_KEYS}
+    counts = {stamped.get(PROMPTS), *(extent.prompts for extent in read_extents(folder))}
+    begun_with_fewer = OWN_PROMPTS in counts and values.get("limit") not in counts
+    if data.path is not None or data.mix or begun_with_fewer:
+        values.pop("limit", None)
     return values
 
 
 def _train(config: Config, rule: Values, stamped: Stamp) -> Values:
     values = _as_begun(config.train, "train", _under("train", rule), stamped)
-    if stamped and follows_target(config.train.scratch_learning_rate):  # a stamp has only the rate that was used
-        values["learning_rate"] = stamped["train.learning_rate"]
+    if config.init or config.train.learning_rate:
+        values.pop("scratch_learning_rate", None)
+    if stamped:  # it has only the rate that was used
+        values["learning_rate" if config.init else "scratch_learning_rate"] = stamped["train.learning_rate"]
     return values
 
 
@@ -210,9 +211,9 @@ def _latest_stamp(folder: Path) -> Stamp:
     return stamped | phases[-1].settings if phases else stamped
 
 
-def _as_begun(settings: Any, section: str, values: Values, stamped: Stamp, also: tuple[str, ...] = ()) -> Values:
+def _as_begun(settings: Any, section: str, values: Values, stamped: Stamp) -> Values:
     """Stamped values in place of the rule's, which may have been another when the work began."""
-    keys = {*values, *open_defaults(settings), *also}
+    keys = {*values, *open_defaults(settings)}
     return values | {key: value for key, value in _under(section, stamped).items() if key in keys}
 
 
