@@ -17,6 +17,7 @@ from foredraft.pipeline import data_folder, out_folder
 from foredraft.train.dry_run.assumptions import Machines, Texts, Weightless
 from foredraft.train.dry_run.footprint import Footprint, Part
 from foredraft.train.joint import check_joint
+from foredraft.train.tap_server import serve_command
 
 STAGES = {"data": ["data"], "train": ["data", "train"], "run": ["data", "train", "evaluate"]}
 
@@ -28,6 +29,7 @@ class Needs(NamedTuple):
     texts: Texts
     memory: dict[str, list[Part]]
     disk: dict[str, float]
+    server_command: str | None = None
 
     def __str__(self) -> str:
         machines, texts = self.machines, self.texts
@@ -49,6 +51,8 @@ class Needs(NamedTuple):
                 lines.append(f"\n{stage} does not fit on a device of {machines.device_bytes / 1e9:.0f} GB.")
             if machines.host_bytes and total.host > machines.host_bytes:
                 lines.append(f"\n{stage} does not fit in this host's {machines.host_bytes / 1e9:.0f} GB.")
+        if self.server_command:
+            lines.append(f"\nThe target is not counted. Start its server with:\n{self.server_command}")
         return "\n".join(lines)
 
 
@@ -74,8 +78,12 @@ def needs(config: Config, command: str = "train") -> Needs:
         "train": footprint.train(objective, after_data=config.data.local and not texts.written),
         "evaluate": footprint.evaluate(config.decode, max([config.decode.batch_size, *config.eval.batch_sizes])),
     }
-    memory = {stage: _totalled(parts[stage], machines) for stage in STAGES[command]}
-    return Needs(machines, texts, memory, dict(footprint.disk(STAGES[command])))
+    server_command = None
+    if config.train.server.url:
+        del parts["evaluate"]
+        server_command = serve_command(source, config.train.server, footprint.drafter.taps)
+    memory = {stage: _totalled(parts[stage], machines) for stage in STAGES[command] if stage in parts}
+    return Needs(machines, texts, memory, dict(footprint.disk(STAGES[command])), server_command)
 
 
 def _with_dtypes(config: Config, machines: Machines) -> Config:

@@ -30,6 +30,7 @@ from foredraft.train.objective.loss import CHUNK_LOGITS, LARGE_CHUNK_LOGITS
 from foredraft.train.objective.unroll import THINNED_DEPTH
 from foredraft.train.optim.optimizers import make_optimizers
 from foredraft.train.settings import ObjectiveSettings, TrainSettings
+from foredraft.train.tap_server import TapServer
 
 LOG_BYTES_A_STEP = 250
 # Measured: what malloc holds on to, and oneDNN's kernels for all shapes. They stay until the process ends.
@@ -142,6 +143,9 @@ class Footprint:
                 together = min(tokens, BATCH_BYTES / max(self.shape.kv_per_token * size, 1))
                 read = texts.length if cpu else max(texts.length, together)
                 yield from self._target(settings.dtype, read / texts.length, read, 0)
+            else:
+                ahead = (TapServer.ahead + 1) * tokens * (len(self.drafter.taps) + 1) * sizes.hidden * size
+                yield Part("Target's states, asked ahead", host=self.machines.ranks * ahead)
             revisits = settings.epochs > 1 if settings.steps is None else settings.steps > self._steps_an_epoch()
             kept = min(settings.memory_gb * 1e9, self.states) * revisits * (HEAP_GAPS if cpu else 1)
             yield Part("Target's states, kept", host=self.machines.ranks * kept)
