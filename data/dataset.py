@@ -50,10 +50,6 @@ class Dataset:
         sampled_here = not by_server and self.settings["data.answers"] == ["target"]
         return sampling_of(self.settings) if sampled_here else DecodeSettings()
 
-    @property
-    def replay_temperature(self) -> float:
-        return self.replay_sampling.temperature
-
     def open(self) -> Corpus:
         return Corpus.open(self.folder, self.shards)
 

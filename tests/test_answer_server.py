@@ -61,7 +61,7 @@ class Served(ThreadingHTTPServer):
         prompt = self.tokenizer.encode(body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
         request = Request(prompt, body["max_tokens"], frozenset(body.get("stop_token_ids", ())), body.get("seed", 0))
         top_k = max(body.get("top_k", 0), 0) or None
-        settings = DecodeSettings(mode="ar", temperature=body.get("temperature", 0), top_k=top_k)
+        settings = DecodeSettings("ar", temperature=body.get("temperature", 0), top_k=top_k, top_p=body.get("top_p", 1))
         with self.lock:
             if (key := repr((request, settings))) not in self.known:
                 self.known[key] = tiny.run(self.verifier, None, [request], settings)[0].tokens
@@ -125,12 +125,16 @@ def altered(choice=(), without=(), **fields):
 
 
 def test_prompts_and_answers_are_the_targets_own_and_its_weights_are_not_loaded(source, config, tmp_path):
-    data = replace(config.data, path=None, limit=10, temperature=0.7)
+    data = replace(config.data, path=None, limit=10, temperature=0.7, top_k=8, top_p=0.8)
     plan = DataStage(source, data, 0, tmp_path / "data")
     plan.write_shards(lambda: pytest.fail("the target was loaded"))
     corpus = Corpus(tmp_path / "data", plan.shards)
     local = samples(replace(config, out=str(tmp_path / "local"), data=replace(data, server=ServerSettings())))
     assert sorted(corpus[index] for index in range(len(corpus))) == local and len(local) > 5
+    # A server's noise is not ours, also once the settings no longer name it.
+    unnamed = replace(data, server=ServerSettings())
+    both = [DataStage(source, unnamed, 0, folder) for folder in (tmp_path / "data", tmp_path / "elsewhere")]
+    assert [stage.dataset.replay_sampling.temperature for stage in both] == [0, 0.7]
 
 
 def without_the_stop_token(_, reply):
