@@ -150,7 +150,7 @@ def _with_layers(plain: Shape, layers: list[nn.Module]) -> Shape:
     if not stacked:
         return replace(plain, dense=dense - 3 * plain.hidden * plain.mlp)
     experts = len(stacked[0])
-    active = next((module.top_k for module in modules if getattr(module, "top_k", None)), experts)
+    active = max(getattr(module, "top_k", None) or 0 for module in modules) or experts
     mlp = sum(weight.numel() for weight in stacked) / (len(layers) * experts * 3 * plain.hidden)
     return replace(plain, mlp=mlp, experts=experts, active=active, dense=dense)
 
