@@ -23,6 +23,7 @@ from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint, save_drafter
 from foredraft.models.formats.runtimes import overrides
 from foredraft.models.formats.weights import Weights
+from foredraft.models.logit_scale import start_at_teachers_scale
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.train.features import LocalReader, Reader
 from foredraft.train.feed import Feed, Order
@@ -274,4 +275,6 @@ class TrainStage:
         vocabulary = order.draft_vocabulary(self.source.sizes.vocabulary, self.drafter.vocabulary)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.seed)
-            return self.kind(self.drafter, self.source, vocabulary)
+            drafter = self.kind(self.drafter, self.source, vocabulary)
+        start_at_teachers_scale(drafter)
+        return drafter
