@@ -1,7 +1,6 @@
 """The scale of a new drafter's logits, beside a target that scales or caps its own."""
 
 import torch
-from torch.func import functional_call
 
 from foredraft.models.drafter import TrainableDrafter
 from foredraft.models.source import Source
@@ -24,11 +23,8 @@ def _last_gain(source: Source) -> float:
 
     It is measured on a vector that norming leaves as it is, because some families add one to the stored weights.
     """
-    norms = [child for child in source.skeleton.get_decoder().children() if "Norm" in type(child).__name__]
-    name = source.stored_name(norms[-1]) if norms else None
-    if name is None:
+    if (norm := source.outer.final_norm()) is None:
         return 1.0
-    weight = source.weights[name].float()
-    signs = (-1.0) ** torch.arange(len(weight))
-    parameters = {key: torch.zeros_like(weight) for key, _ in norms[-1].named_parameters()} | {"weight": weight}
-    return functional_call(norms[-1], parameters, signs[None]).abs().median().item()
+    signs = (-1.0) ** torch.arange(source.sizes.hidden)
+    gains = norm(signs[None]) - norm(torch.zeros_like(signs[None]))
+    return gains.abs().median().item()

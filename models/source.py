@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from functools import cached_property
 from typing import Any
 
@@ -16,14 +16,13 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from foredraft.models.common.hardware import pick_device
 from foredraft.models.errors import ForedraftError, first_line, unusable_config
 from foredraft.models.formats.weights import Weights, read_object
 from foredraft.models.layers import Rope, Sizes
 from foredraft.models.targets import architecture
 from foredraft.models.targets.adapter import ADAPTER_SCALE_KEYS, open_weights
 from foredraft.models.targets.architecture import LogitTransform
-from foredraft.models.targets.pretrained import load_pretrained
+from foredraft.models.targets.outer_weights import OuterWeights
 from foredraft.models.targets.remote_code import is_trusted
 
 NEUTRAL_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
@@ -154,76 +153,21 @@ class Source:
             penalties[key] = float(value)
         return penalties
 
+    @cached_property
+    def outer(self) -> OuterWeights:
+        return OuterWeights(self)
+
     def embedding(self) -> Tensor:
         """The matrix, without a scale that the family may apply."""
-        if name := self.stored_name(self.skeleton.get_input_embeddings()):
-            return self._matrix(name)
-        return self._loaded_ends[0]
+        return self.outer.embedding()
 
     def head(self) -> Tensor:
         """The matrix. `logit_transform` makes logits of its products."""
-        if self.tied:
-            return self.embedding()
-        name = self.stored_name(self.skeleton.get_output_embeddings())
-        return self._matrix(name) if name else self._loaded_ends[1]
-
-    @cached_property
-    def tied(self) -> bool:
-        """As in transformers, a stored head counts even if the config says that it is tied."""
-        embedding, head = self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()
-        if head.weight is not embedding.weight or self._adapts(embedding) or self._adapts(head):
-            return False
-        name = self.stored_name(head)
-        return name is None or torch.equal(self._matrix(name), self.embedding())
+        return self.outer.head()
 
     @cached_property
     def logit_transform(self) -> LogitTransform:
-        with unusable_config(self.label, "makes its logits in a way that no drafter can learn from"):
-            transform = architecture.scale_and_cap(self.skeleton)
-        head = self.skeleton.get_output_embeddings()
-        if head.bias is None:
-            return transform
-        name = self.stored_name(head, "bias")
-        return replace(transform, bias=self.weights[name].float() if name else self._loaded_ends[2])
-
-    def stored_name(self, module: nn.Module, kind: str = "weight") -> str | None:
-        """Of a tensor of the skeleton outside its layers. None unless the files hold it just as the model uses it.
-
-        Files and classes differ in their prefixes, so it is found by its module's own name.
-        """
-        path = self._path_of(module)
-        ending = f".{path.rpartition('.')[2]}.{kind}"
-        names = [name for name in self.files if f".{name}".endswith(ending) and not _is_in_side_module(name)]
-        if f"{path}.{kind}" in self.files:
-            names = [f"{path}.{kind}"]
-        if len(names) != 1 or self._adapts(module):
-            return None
-        (name,) = names
-        beside = [other for other in self.files if other.startswith(name.removesuffix(kind))]
-        has_scales = any(not other.endswith((".weight", ".bias")) for other in beside)
-        return None if has_scales else name
-
-    def _path_of(self, module: nn.Module) -> str:
-        return next(path for path, other in self.skeleton.named_modules() if other is module)
-
-    def _adapts(self, module: nn.Module) -> bool:
-        own_name = self._path_of(module).rpartition(".")[2]
-        return any(f".{own_name}." in name for name in self.adapter or ())
-
-    def _matrix(self, name: str) -> Tensor:
-        return self.weights.tensor(name, (self.sizes.vocabulary, self.sizes.hidden))
-
-    @cached_property
-    def _loaded_ends(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The embedding, the head and its bias, where they are quantised or adapted. That takes the whole model."""
-        device = pick_device(None if self.quantisation else "cpu", "target.device")
-        model = load_pretrained(self, self.full_config.dtype or torch.float32, device)
-        embed, head = model.get_input_embeddings(), model.get_output_embeddings()
-        embedding = embed(torch.arange(self.sizes.vocabulary, device=device))
-        embedding = embedding / getattr(self.skeleton.get_input_embeddings(), "scalar_embed_scale", 1)
-        basis = torch.eye(self.sizes.hidden, dtype=embedding.dtype, device=device)
-        bias = head(torch.zeros_like(basis[:1]))
-        return embedding.cpu(), (head(basis) - bias).T.contiguous().cpu(), bias[0].cpu()
+        return self.outer.logit_transform()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -292,8 +236,3 @@ class Source:
 
 def _short_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
-
-
-def _is_in_side_module(name: str) -> bool:
-    """In a numbered layer, an MTP module or an encoder, which may have an embedding or a norm of the same name."""
-    return any(part.isdigit() or part.startswith(("mtp", "vis", "audio")) for part in name.split("."))

@@ -1,6 +1,5 @@
 """The target's states from a vLLM that runs it. Only its embedding, final norm and head are read here."""
 
-import copy
 import json
 import re
 import shlex
@@ -21,7 +20,6 @@ from foredraft.data.settings import ServerSettings
 from foredraft.data.states import States
 from foredraft.models.errors import MALFORMED, ForedraftError, first_line
 from foredraft.models.source import Source
-from foredraft.models.targets.architecture import text_decoder
 
 TOP_TOKENS = 16  # whose log-probabilities are held to those that follow from the last state
 LOGIT_TOLERANCE = 0.025  # relative. In bfloat16 the right layer is off by up to 0.006, and the one before by far more
@@ -37,7 +35,7 @@ class TapServer:
     ) -> None:
         self.source, self.taps, self.dtype, self.device = source, taps, dtype, device
         self.layers, self.hidden = source.layers, source.sizes.hidden
-        self._norm, self._head, self._transform = load_final_norm(source), source.head(), source.logit_transform
+        self._norm, self._head, self._transform = _final_norm(source), source.head(), source.logit_transform
         self._connection = Connection(settings, advice=f"Start it with: {serve_command(source, settings, taps)}")
         try:
             self._model, self._context = self._connection.choose_model(source)
@@ -164,26 +162,15 @@ def serve_command(source: Source, settings: ServerSettings, taps: Sequence[int])
 
 
 def check_servable(source: Source) -> None:
-    """Refuse a target whose embedding or head would take loading the whole model."""
-    embedding, head = source.skeleton.get_input_embeddings(), source.skeleton.get_output_embeddings()
+    """Refuse a target whose embedding, final norm or head would take loading the whole model."""
     if source.adapter:
         raise ForedraftError(f"{source.label} is an adapter: for train.server.url, merge it into its base")
-    if not source.stored_name(embedding) or not (source.tied or source.stored_name(head)):
+    if not source.outer.plain:
         raise ForedraftError(f"{source.label} has a quantised embedding or head: set train.server.url=null")
+    _final_norm(source)
 
 
-def load_final_norm(source: Source) -> nn.Module:
-    """The family's own module, in float32: families differ in how they centre and scale."""
-    children = text_decoder(source.skeleton).named_children()
-    norms = {name: child for name, child in children if "Norm" in type(child).__name__}
-    if not norms:
-        raise ForedraftError(f"{source.label} has no final norm to apply to vLLM's states: set train.server.url=null")
-    empty = norms.get("norm", list(norms.values())[-1])
-    tensors = {}
-    for kind, tensor in empty.state_dict().items():
-        if (name := source.stored_name(empty, kind)) is None:
-            raise ForedraftError(f"{source.label} does not store its final norm plainly: set train.server.url=null")
-        tensors[kind] = source.weights.tensor(name, tensor.shape).float()
-    norm = copy.deepcopy(empty)
-    norm.load_state_dict(tensors, assign=True)
-    return norm.requires_grad_(False)
+def _final_norm(source: Source) -> nn.Module:
+    if (norm := source.outer.final_norm()) is None:
+        raise ForedraftError(f"{source.label} has no plain final norm for vLLM's states: set train.server.url=null")
+    return norm

@@ -75,8 +75,8 @@ def load_fused(source: Source, dtype: torch.dtype, device: torch.device) -> Fuse
     # On a CPU the embedding stays in its file, and only the rows in use take memory.
     embedding = nn.Embedding.from_pretrained(source.embedding().to(device, dtype))
     head = nn.Linear(sizes.hidden, sizes.vocabulary, bias=False, device="meta", dtype=dtype)
-    head.weight = embedding.weight if source.tied else nn.Parameter(torch.empty_like(head.weight, device=device))
-    tensors = _tensors(stack) | ({} if source.tied else {"lm_head.weight": head.weight.detach()})
+    head.weight = embedding.weight if source.outer.tied else nn.Parameter(torch.empty_like(head.weight, device=device))
+    tensors = _tensors(stack) | ({} if source.outer.tied else {"lm_head.weight": head.weight.detach()})
     if missing := tensors.keys() - source.weights.keys():  # now, not after all the others have been read
         raise ForedraftError(f"{source.label} lacks the tensor {min(missing)}")
     source.weights.fill(tensors)
@@ -95,6 +95,3 @@ def _empty_stack(source: Source, dtype: torch.dtype) -> Stack:
     with torch.device("meta"):
         blocks = [llama_block(layer, source.sizes, sliding_window(layer)) for layer in source.decoder_layers]
         return Stack(source.sizes, blocks, source.rope()).to(dtype)
-
-
-weight_bytes = Source.weight_bytes
