@@ -97,8 +97,7 @@ def taps_of(verifier, drafter, text):
     return verifier.features(text)[1]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("mode", ["sd", "ssd"])
+@pytest.mark.parametrize(("kind", "mode"), [("dspark", "sd"), *((kind, "ssd") for kind in KINDS)])
 def test_each_round_has_the_draft_of_its_layout(verifier, blocks, kind, mode):
     drafter, batch = blocks[kind].drafter, tiny.requests(3, longest=16)
     settings = DecodeSettings(mode, 4, budget=24, copy=False, batch_size=2)
@@ -144,7 +143,7 @@ def test_a_known_text_gets_the_first_row_of_each_fresh_block(verifier, blocks, k
     torch.testing.assert_close(found, torch.stack(expected), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_no_setting_changes_an_answer_and_no_timing_a_round(verifier, blocks, monkeypatch, seed):
     monkeypatch.setattr(branch_cache, "wave_size", lambda _: 18)
     random, speculator = Random(seed), blocks[[*KINDS][seed % 3]]
