@@ -78,7 +78,7 @@ class ServiceSpeculator:
         """Learn the drafter's taps and vocabulary. A service that is away is no error, but a wrong one is."""
         self._start(settings, 1, 1, None)
         self._handshake(blocking=True, strict=True)
-        longest = self.welcome and self.welcome.get("longest_draft")
+        longest = self.welcome.get("longest_draft") if self.welcome else None
         self.end()
         self.given.depth_within(longest)
 
