@@ -28,6 +28,8 @@ from foredraft.models.targets.remote_code import is_trusted
 NEUTRAL_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 SIGNS = 1024
 INCIDENTAL_KEYS = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache")  # of a config
+# Stored work identifies these families without a hash of their config.
+KNOWN_BY_SIZES = (*architecture.DENSE_FAMILIES, "deepseek_v3", "glm4_moe", "mixtral", "qwen2_moe", "qwen3_moe")
 
 
 class Source:
@@ -44,8 +46,7 @@ class Source:
         self.remote_code = is_trusted(self.name)
         with self.reading():
             self.full_config = architecture.read_config(self.weights, self.remote_code)
-        # An adapter fits only the class that it was trained on.
-        with_vision = bool(self.full_config.sub_configs) and any("language_model." in key for key in self.adapter or ())
+        with_vision = bool(self.adapter and self.full_config.sub_configs and self.adapter.has_vision_class)
         self.auto_class = architecture.auto_class(self.full_config, self.label, with_vision)
         self.config = self.full_config.get_text_config(decoder=True)
         self.family: str = "mimo" if self.weights.config["model_type"] == "mimo" else self.config.model_type
@@ -217,7 +218,7 @@ class Source:
             "target.name (penalties)": json.dumps(self.penalties, sort_keys=True),
             "target.template": json.dumps(self.template, sort_keys=True),
         }
-        if self.adapter or self.family not in architecture.DENSE_FAMILIES:
+        if self.adapter or self.weights.config["model_type"] not in KNOWN_BY_SIZES:
             identity["target.name (config)"] = self._config_digest
         return identity
 

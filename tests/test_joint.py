@@ -60,8 +60,8 @@ def next_token_loss(model, samples):
     return loss
 
 
-@pytest.mark.parametrize("family", ["granite", "lfm2"])
-def test_the_targets_loss_is_its_own_with_scaled_logits_and_with_recurrent_states(tmp_path, family):
+@pytest.mark.parametrize("family", ["granite", "lfm2", "glm_moe_dsa"])
+def test_the_targets_loss_is_its_own_in_any_family(tmp_path, family):
     source, model = zoo.make(tmp_path, family)
     torch.testing.assert_close(pair(source, 0.3)(SAMPLES).target_loss, next_token_loss(model, SAMPLES))
 

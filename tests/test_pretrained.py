@@ -73,6 +73,7 @@ def test_block_fp8_equals_the_weights_that_it_stands_for(tmp_path):
     assert source.fingerprint == plain.fingerprint
     if tiny.DEVICE.type == "cpu":  # elsewhere the activations are rounded too
         assert_same_logits(source, tiny.reference(plain))
+        assert pretrained.loaded_bytes(source, torch.float32, tiny.DEVICE) == plain.weight_bytes(torch.float32)
 
 
 @pytest.mark.parametrize("adapted", [["q_proj", "down_proj"], ["q_proj", "lm_head", "embed_tokens"]])
@@ -152,6 +153,33 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path):
         tiny.verifier_for(families.edit(source.name, lambda tensors: tensors.update({name: torch.ones(1)})))
     with pytest.raises(ForedraftError, match=f"lacks the tensor {name}"):
         tiny.verifier_for(families.edit(source.name, lambda tensors: tensors.pop(name)))
+
+
+@pytest.mark.parametrize("scheme", [None, {"quant_method": "fp8", "activation_scheme": "dynamic"}])
+def test_scales_that_transformers_would_drop_are_refused(source, tmp_path, scheme):
+    def to_fp8(tensors):
+        name = "model.layers.0.mlp.up_proj.weight"
+        tensors |= {name: (64 * tensors[name]).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(1 / 64)}
+
+    quantised = copied(source, tmp_path / "fp8", to_fp8, **{"quantization_config": scheme} if scheme else {})
+    with pytest.raises(ForedraftError, match=r"up_proj\.weight_scale, of a quantisation"):
+        tiny.verifier_for(quantised)
+
+
+def test_a_config_cannot_name_a_pickle(tmp_path):
+    source, model = zoo.make(tmp_path, "granite")
+    torch.save({name: 2 * tensor for name, tensor in model.state_dict().items()}, tmp_path / "adapter_model.bin")
+    assert_same_logits(families.edit(source.name, transformers_weights="adapter_model.bin"), model)
+
+
+def test_an_adapter_of_unclear_effect_is_refused(source, tmp_path):
+    config = {"base_model_name_or_path": source.name, "alora_invocation_tokens": [5]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(ForedraftError, match="only some positions"):
+        Source(str(tmp_path))
+    shutil.copy(f"{source.name}/config.json", tmp_path)
+    with pytest.raises(ForedraftError, match="both a model and an adapter"):
+        Source(str(tmp_path))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -24,7 +24,7 @@ from foredraft.models.common.files import atomic
 from foredraft.models.errors import require
 from foredraft.models.settings import DrafterSettings, TargetSettings
 from foredraft.models.source import Source
-from foredraft.models.targets.architecture import LogitTransform, decoder_layers, text_decoder
+from foredraft.models.targets.architecture import DENSE_FAMILIES, LogitTransform, decoder_layers, text_decoder
 from foredraft.models.targets.pretrained import load_pretrained
 from foredraft.train.objective.interface import TrainingModel
 
@@ -46,9 +46,8 @@ class Joint(nn.Module):
     def __init__(self, unroll: TrainingModel, source: Source, weight: float) -> None:
         super().__init__()
         self.target = load_pretrained(source, torch.float32, torch.device("cpu")).requires_grad_()
-        # Attention keeps samples apart where their positions start again. A recurrent state does not.
-        recurrent = any(isinstance(module, nn.Conv1d) for module in self.target.modules())
-        self.packs = self.target.is_backend_compatible() and not recurrent
+        # These keep samples apart where their positions start again. Recurrent states and sparse attention do not.
+        self.packs = source.family in DENSE_FAMILIES
         for layer in self.layers:  # only their inputs are kept for the backward pass
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self.unroll, self.source, self.weight = unroll, source, weight

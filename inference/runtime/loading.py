@@ -47,7 +47,7 @@ def load_target(source: Source, dtype: torch.dtype, device: torch.device, compil
         _make_ready(fused, compile, lossy=False)
         return FusedTarget(fused)
     model = load_pretrained(source, dtype, device)
-    if not source.quantisation:  # its library may change what a plain-looking layer does
+    if not source.quantisation and not source.adapter:  # their libraries may change what a plain-looking layer does
         _make_ready(model, compile=False, lossy=False)
     target = transformers_target(model, source)
     log.info("The target %s, so it runs on %s", reason, target.path)

@@ -2,7 +2,7 @@
 
 import logging
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,16 +20,28 @@ log = logging.getLogger(__name__)
 
 PROMPT_LENGTHS = 5, 3
 TEXT_LENGTH = 12
-COMMON_TOKENS = 1000  # low ids are ordinary text, never an image's placeholder
+TEXT_TOKENS = 2000  # the upper half of these ids is ordinary text: special tokens come before, or last
 # Relative errors of the logits: the largest in float32. Rounding may change a token's experts, so otherwise the median.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.15
+
+
+class _Round(NamedTuple):
+    parents: list[int]  # of a draft's tokens
+    paths: list[list[int]]  # the nodes that each request accepts
+
+
+TREE_ROUND = _Round(parents=[0, 0, 2], paths=[[0, 2], [0, 2, 3]])
+CHAIN_ROUND = _Round(parents=[0, 1, 2], paths=[[0, 1], [0, 1, 2]])
+PLAIN_ROUND = _Round(parents=[], paths=[[0], [0]])
+ACCEPTED_ROUND = _Round(parents=[0, 1], paths=[[0, 1, 2], [0, 1, 2]])
 
 
 @torch.inference_mode()
 def transformers_target(model: Any, source: Source) -> Target:
     """The first way to run the model that gives its own logits, in a batch and after rolling back."""
     device, random = model.get_input_embeddings().weight.device, Random(0)
-    tokens = range(min(source.sizes.vocabulary, COMMON_TOKENS))
+    highest = min(source.sizes.vocabulary, TEXT_TOKENS)
+    tokens = range(highest // 2, highest)
     texts = [random.choices(tokens, k=TEXT_LENGTH) for _ in PROMPT_LENGTHS]
     with unusable_config(source.label, "fails in transformers' own forward pass"):
         expected = model(input_ids=to_device(texts, device), use_cache=False).logits.to(device)
@@ -39,14 +51,15 @@ def transformers_target(model: Any, source: Source) -> Target:
             target = kind(model, source)
             errors = _errors(target, texts, expected)
             exact = target.dtype == torch.float32 and not source.quantisation
-            if errors.max() <= EXACT_TOLERANCE if exact else errors.median() <= ROUNDED_TOLERANCE:
+            error, tolerance = (errors.max(), EXACT_TOLERANCE) if exact else (errors.median(), ROUNDED_TOLERANCE)
+            if error <= tolerance:
                 target.release()
                 return target
-            cause = f"its logits are then off by {errors.max():.1%}"
-        except (*MALFORMED, AssertionError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            cause = f"its logits are then off by {error:.1%}"
+        except (*MALFORMED, AssertionError) as failure:
+            if isinstance(failure, torch.OutOfMemoryError):
                 raise
-            cause = first_line(error)
+            cause = first_line(failure)
         log.debug("%s does not run as a %s: %s", source.name, kind.__name__, cause)
         text_decoder(model).set_attn_implementation(attention)
     raise ForedraftError(
@@ -61,9 +74,8 @@ def _errors(target: Target, texts: list[list[int]], expected: Tensor) -> Tensor:
     target.reserve(len(texts), TEXT_LENGTH + 1)
     target.arrange(list(range(len(texts))))
     target.prefill(to_device([text[: max(lengths)] for text in texts], device), (), 0, 0, lengths)
-    first = ([0, 0, 2], [[0, 2], [0, 2, 3]]) if target.trees else ([0, 1, 2], [[0, 1], [0, 1, 2]])
     errors = []
-    for parents, paths in first, ([], [[0], [0]]), ([0, 1], [[0, 1, 2], [0, 1, 2]]):
+    for parents, paths in TREE_ROUND if target.trees else CHAIN_ROUND, PLAIN_ROUND, ACCEPTED_ROUND:
         draft = Draft([0] * len(parents), parents)
         nodes = [_nodes(text[length:], path, draft) for text, length, path in zip(texts, lengths, paths, strict=True)]
         positions = to_device([[length + depth for depth in node_depths(draft)] for length in lengths], device)

@@ -122,8 +122,8 @@ class Weights(Mapping[str, Tensor]):
         file = self.folder / SAFETENSORS
         return file.stat().st_size if file.exists() else None
 
-    def require_safetensors(self) -> None:
-        """Refuse a model whose files are missing, or whose index points elsewhere."""
+    def fetch_all(self) -> None:
+        """Download the files of tensors, and refuse a model that lacks one."""
         for name in set(self.files.values()):
             self._path(name)
 

@@ -14,12 +14,17 @@ class Adapter(Weights):
     def __init__(self, name: str, key: str) -> None:
         super().__init__(name, key, drafter=False)
         self._file_names = ("adapter_model.safetensors",)
-        if self.config.get("num_virtual_tokens"):
-            raise ForedraftError(f"{self.label} is an adapter that learns a prompt: name one that changes weights")
+        if self.config.get("num_virtual_tokens") or self.config.get("alora_invocation_tokens"):
+            raise ForedraftError(f"{self.label} adapts only some positions: name an adapter that changes the weights")
+
+    @property
+    def has_vision_class(self) -> bool:
+        """Whether it was trained on a vision-language model's class. Its tensors then fit only that."""
+        return any("language_model." in name for name in self)
 
 
 def open_weights(name: str, key: str) -> tuple[Weights, Adapter | None]:
-    """The model's weights, and its adapter if it is one. As in transformers, a base in the same folder counts first."""
+    """The model's weights, and its adapter if it is one."""
     try:
         weights = Weights(name, key, drafter=False)
     except MissingConfigError as no_model:
@@ -28,7 +33,12 @@ def open_weights(name: str, key: str) -> tuple[Weights, Adapter | None]:
         except MissingConfigError:
             raise no_model from None
         return _base_of(adapter), adapter
-    return weights, Adapter(name, key) if weights.find(Adapter.CONFIG) else None
+    if weights.find(Adapter.CONFIG):
+        raise ForedraftError(
+            f"{weights.label} holds both a model and an adapter, which may be merged already: "
+            f"name a folder without its config.json, or one without its {Adapter.CONFIG}"
+        )
+    return weights, None
 
 
 def _base_of(adapter: Adapter) -> Weights:

@@ -40,7 +40,9 @@ def read_config(weights: Weights, remote_code: bool) -> Any:
                 "set target.name to it and add target.trust_remote_code=true"
             )
         raise ForedraftError(f"{weights.label} is of type {model_type}, which is not in transformers: upgrade that")
-    return AutoConfig.from_pretrained(weights.name, trust_remote_code=remote_code)
+    config = AutoConfig.from_pretrained(weights.name, trust_remote_code=remote_code)
+    vars(config).pop("transformers_weights", None)  # it names another file of weights, which may be a pickle
+    return config
 
 
 def auto_class(config: Any, label: str, with_vision: bool = False) -> Any:
@@ -156,4 +158,5 @@ def scale_and_cap(skeleton: Any) -> LogitTransform:
             module.forward = lambda *_, **__: _DecoderOutput([state])
     model.get_output_embeddings().forward = lambda x: x[..., :1] * x.new_tensor([tiny, huge])
     small, large = model(input_ids=torch.zeros(1, 1, dtype=torch.long)).logits.flatten().tolist()
-    return LogitTransform(small / tiny, large if large < huge * 1e-6 else None)
+    scale = small / tiny
+    return LogitTransform(scale, cap=large if large < huge * scale / 2 else None)

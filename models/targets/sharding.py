@@ -12,6 +12,7 @@ from torch import nn
 from foredraft.models.common.hardware import free_memory, local_ranks, pick_device
 from foredraft.models.errors import ForedraftError, require
 from foredraft.models.source import Source
+from foredraft.models.targets.pretrained import loaded_bytes
 
 Device = TypeVar("Device")
 
@@ -31,7 +32,7 @@ def choose_devices(
     rank, ranks = int(os.environ.get("LOCAL_RANK", 0)), local_ranks()
     if named is None and home.type == "cpu":
         return [home]
-    weights = source.weight_bytes(dtype)
+    weights = loaded_bytes(source, dtype, home)
     if named is not None:
         require(len(named) >= ranks, "target.devices", list(named), f"a device or more for each of {ranks} ranks")
         devices = [pick_device(name, "target.devices") for name in named[rank::ranks]]
