@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from foredraft import commands
 from foredraft.conf.schema import Config
 from foredraft.inference.api import server as server_module
+from foredraft.inference.api.call import Update
 from foredraft.inference.api.server import Server
 from foredraft.inference.api.settings import KEY_VARIABLE, ApiSettings
 from foredraft.inference.engine import Engine
@@ -176,6 +177,38 @@ def test_parts_tools_and_arguments_reach_the_template(server, monkeypatch):
     assert [reply.usage.prompt_tokens for reply in replies] == [8, 12, 10]
 
 
+CALL = '{"name": "add", "arguments": {"a": 1}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (f"Let me see.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "Let me see.", 2),
+        (CALL.replace("arguments", "parameters"), "", 1),
+        (f" [{CALL}]", "", 1),
+        (CALL.replace("add", "other"), None, 0),
+        (f"<tool_call>{CALL[:-1]}", None, 0),
+        ("a <tool is {no} call ", None, 0),
+    ],
+)
+def test_calls_of_tools_are_read_from_the_answer(server, monkeypatch, text, content, calls):
+    async def written(call):
+        for end, character in enumerate(text if call.streams else [text], start=1):
+            done = end == len(text) or not call.streams
+            yield Update(character, replace(call.answers[0], index=0, done=done), done)
+
+    monkeypatch.setattr(server.engine.scheduler, "follow_async", written)
+    monkeypatch.setattr(server.engine.source.tokenizer, "chat_template", "{{ tools is none }}" + tiny.TEMPLATE)
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    with server.client.chat.completions.stream(model="tiny", messages=HELLO, tools=tools) as stream:
+        choices = [*stream.get_final_completion().choices, *chat(server, tools=tools).choices]
+    for choice in choices:
+        assert (choice.message.content or "") == (text if content is None else content)
+        functions = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
+        assert functions == [("add", '{"a": 1}')] * calls
+        assert choice.finish_reason == ("tool_calls" if calls else "stop")
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "code", "param"),
     [
@@ -189,6 +222,7 @@ def test_parts_tools_and_arguments_reach_the_template(server, monkeypatch):
         ({"messages": [HELLO[0] | {"content": [{"type": "image_url"}]}]}, 400, "invalid_value", "messages.0.content"),
         ({"n": 7}, 400, "invalid_value", "n"),
         ({"max_tokens": 113}, 400, "context_length_exceeded", None),
+        ({"messages": HELLO * 200}, 400, "context_length_exceeded", None),
         ({"model": "other"}, 404, "model_not_found", "model"),
         ({"user": "x" * 10_000}, 413, "body_too_large", None),
         ({"extra_headers": {"Host": "elsewhere.example"}}, 403, "invalid_host", None),

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+import zoo
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
@@ -111,6 +112,16 @@ def test_rounds_run_between_the_chunks_of_a_long_prompt_and_one_that_is_abandone
     assert passes[:18] == ["prefill", "score"] * 9 and not abandoned.answers[0].tokens
     for call in short, long:
         assert call.answers[0].tokens == alone(engine, call.answers[0].request)
+
+
+def test_a_prompt_is_read_in_chunks_beside_others_by_a_target_with_recurrent_states(tmp_path):
+    source, model = zoo.make(tmp_path, "lfm2")
+    requests = [Request([2, 7], 6), Request([2, 8], 2), Request([2, *range(5, 20)], 3), Request([9], 3)]
+    with Engine(None, AR, TargetSettings(name=source.name)) as engine:
+        engine.scheduler.chunk = 4
+        engine.scheduler.reserve(3, 32)
+        answers = finished(update.answer for update in engine.scheduler.follow(Call(source.tokenizer, requests, False)))
+    assert [answer.tokens for answer in answers] == [tiny.generated(model, request) for request in requests]
 
 
 def test_the_plan_follows_the_size_of_the_batch(engine, monkeypatch):

@@ -89,7 +89,7 @@ class Body(_Object):
     def answers(self) -> int:
         return self.n
 
-    def prompts(self, source: Source) -> list[list[int]]:
+    def prompts(self, source: Source, context: int) -> list[list[int]]:
         raise NotImplementedError
 
     def options(self, source: Source) -> dict[str, Any]:
@@ -116,8 +116,8 @@ class CompletionBody(Body):
     def answers(self) -> int:
         return self.n * len(self.prompt)
 
-    def prompts(self, source: Source) -> list[list[int]]:
-        return [source.tokenizer.encode(each, verbose=False) if isinstance(each, str) else each for each in self.prompt]
+    def prompts(self, source: Source, context: int) -> list[list[int]]:
+        return [_encode(source, each, context) if isinstance(each, str) else each for each in self.prompt]
 
 
 class Message(_Object):
@@ -186,13 +186,28 @@ class ChatBody(Body):
     def length(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def prompts(self, source: Source) -> list[list[int]]:
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        return self.tools if self.tool_choice == "auto" else []
+
+    def prompts(self, source: Source, context: int) -> list[list[int]]:
         turns = [message.turn for message in self.messages]
-        tools = self.tools if self.tool_choice == "auto" else []
+        tools = self.offered_tools
         text = render_prompt(source, turns, tools or None, self.chat_template_kwargs)
         if tools and text == render_prompt(source, turns, None, self.chat_template_kwargs):
             raise Refusal(400, "unsupported_parameter", "this model's chat template takes no tools", "tools")
-        return [source.tokenizer.encode(text, add_special_tokens=source.tokenizer.chat_template is None, verbose=False)]
+        return [_encode(source, text, context, special=source.tokenizer.chat_template is None)]
+
+
+def _encode(source: Source, text: str, context: int, special: bool = True) -> list[int]:
+    """A text that is far too long is refused by its start, since encoding megabytes takes seconds."""
+    start = text[: 16 * context]
+    tokens = source.tokenizer.encode(start, add_special_tokens=special, verbose=False)
+    if start == text:
+        return tokens
+    if len(tokens) > 2 * context:
+        raise Refusal(400, "context_length_exceeded", f"the prompt has far more tokens than api.context={context}")
+    return source.tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
 
 def _names_function(value: dict[str, Any]) -> bool:

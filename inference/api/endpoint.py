@@ -131,7 +131,7 @@ class Endpoint:
         source = self.engine.source
         seed = secrets.randbits(63) if body.seed is None else body.seed
         try:
-            prompts = [prompt for prompt in body.prompts(source) for _ in range(body.n)]
+            prompts = [prompt for prompt in body.prompts(source, self.scheduler.context) for _ in range(body.n)]
             requests = [self._request(body, prompt, seed, index) for index, prompt in enumerate(prompts)]
         except ForedraftError as error:
             raise Refusal(400, "invalid_value", str(error)) from None

@@ -2,11 +2,13 @@
 
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
 
 from foredraft.inference.api.bodies import Body, ChatBody
 from foredraft.inference.api.call import Update
+from foredraft.inference.api.tool_calls import ToolCallReader
 
 Json = dict[str, Any]
 
@@ -16,6 +18,8 @@ class Reply:
         self.body, self.prompt_tokens = body, prompt_tokens
         self.chat = isinstance(body, ChatBody)
         self.lengths: dict[int, int] = {}  # of the answers so far
+        self.tools = {tool["function"]["name"] for tool in body.offered_tools} if isinstance(body, ChatBody) else set()
+        self.readers: dict[int, ToolCallReader] = defaultdict(lambda: ToolCallReader(self.tools))
         prefix = "chatcmpl" if self.chat else "cmpl"
         self.head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
@@ -38,12 +42,23 @@ class Reply:
             reason = "stop" if stopped else "length"
         choice: Json = {"index": answer.index, "logprobs": None, "finish_reason": reason}
         if self.chat:
-            role = {} if answer.index in self.lengths else {"role": "assistant"}
-            choice["delta" if self.body.stream else "message"] = role | {"content": text}
+            choice["delta" if self.body.stream else "message"] = message = self._message(update)
+            if "tool_calls" in message and stopped:
+                choice["finish_reason"] = "tool_calls"
         else:
             choice["text"] = text
         self.lengths[answer.index] = len(answer.tokens)
         return choice
+
+    def _message(self, update: Update) -> Json:
+        text, answer, _ = update
+        role = {} if answer.index in self.lengths else {"role": "assistant"}
+        content, calls = self.readers[answer.index].read(text, answer.done) if self.tools else (text, [])
+        if not calls:
+            return role | {"content": content}
+        if self.body.stream:
+            calls = [{"index": index} | call for index, call in enumerate(calls)]
+        return role | {"content": content or None, "tool_calls": calls}
 
     def _object(self, choices: list[Json], with_usage: bool) -> Json:
         kind = "text_completion"

@@ -32,7 +32,7 @@ class TextStream:
             self.held += self._new_text(flush=self.stopped or (final and self.taken == len(tokens)))
             if starts := [self.held.index(string) for string in strings if string in self.held]:
                 self.held, self.stopped = self.held[: min(starts)], True
-        undecided = 0 if final or self.stopped else max((_overlap(self.held, each) for each in strings), default=0)
+        undecided = 0 if final or self.stopped else max((overlap(self.held, each) for each in strings), default=0)
         cut = len(self.held) - undecided
         new, self.held = self.held[:cut], self.held[cut:]
         return new
@@ -51,7 +51,7 @@ class TextStream:
         return self.tokenizer.decode(self.window, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def _overlap(text: str, string: str) -> int:
+def overlap(text: str, string: str) -> int:
     """The length of the longest start of `string` with which `text` ends."""
     lengths = range(min(len(text), len(string)), 0, -1)
     return next((length for length in lengths if text.endswith(string[:length])), 0)
