@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import tiny
+import zoo
 
 from foredraft.inference.auto import timing
 from foredraft.inference.auto.cost_model import BlockCosts, Costs, Curves
@@ -117,6 +118,15 @@ def test_the_engine_decodes_in_the_fastest_mode(checkpoints, monkeypatch, drafte
         assert engine.plan(engine.settings).settings.mode == mode
         assert (bool(answer.rounds), engine.speculators.remote is not None) == (mode != "ar", mode == "ssd")
         assert answer.tokens == finished(engine.run([answer.request], DecodeSettings("ar")))[0].tokens
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "jamba"])
+def test_a_target_with_recurrent_states_is_timed_with_its_roll_back(tmp_path, monkeypatch, family):
+    verifier, kept = tiny.verifier_for(zoo.make(tmp_path, family)[0]), set()
+    roll_back = verifier.target.roll_back
+    monkeypatch.setattr(verifier.target, "roll_back", lambda *a: kept.add((a[0], len(a[2]))) or roll_back(*a))
+    timer = timing.Timers(verifier, (), None).target(None)
+    assert timer(1, 4) > 0 and timer(2, 1) > 0 and kept == {(0, 2), (0, 1), (1, 1)}
 
 
 def test_without_a_drafter_auto_is_ar(source):

@@ -61,6 +61,7 @@ def _target_pass(verifier: Verifier, taps: tuple[int, ...], requests: int, rows:
     target.reserve(requests, CONTEXT + rows)
     verifier.require_pass(requests, rows)
     tokens = torch.zeros(requests, rows, dtype=torch.long, device=target.device)
+    target.prefill(tokens[:, :1], taps, first_row=0, start=0)  # transformers' own cache cannot roll back a first pass
     positions, tree_mask = causal_rows(torch.tensor(lengths, device=target.device), rows)
 
     def verify() -> tuple:
