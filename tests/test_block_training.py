@@ -139,6 +139,17 @@ def test_packing_and_padding_change_neither_loss_nor_gradients(source, verifier,
     torch.testing.assert_close(*((each, gradients(drafter, each)) for each in (together, apart)), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("l1", "error"), [(0.0, 0.06), (0.9, 0.2)])
+def test_bfloat16_gives_nearly_the_same_gradients(source, verifier, l1, error):
+    """The gradient of L1 has the signs of small differences, some of which rounding flips."""
+    drafter = block_drafter(source, "dspark")
+    rows, exact = packed(verifier, drafter, SAMPLES), training(drafter, "sync", l1=l1)
+    rounded = training(drafter, "sync", l1=l1)
+    rounded.teacher_head = rounded.teacher_head.bfloat16()
+    for ours, right in zip(*(gradients(drafter, model(rows).loss) for model in (rounded, exact)), strict=True):
+        assert (ours - right).norm() < error * right.norm()
+
+
 def test_sampled_anchors_count_for_all_and_reach_each_equally_often(source, verifier):
     rows = packed(verifier, block_drafter(source, "dflash"), SAMPLES)
     total = torch.zeros(len(rows.tokens), device=tiny.DEVICE)

@@ -1,5 +1,5 @@
 # @package _global_
-# The published recipe at a quarter of the quick start's anchors, which makes a step cost about what EAGLE-3's does.
+# The published recipe on a quarter of the quick start's anchors, for a comparison at equal time.
 defaults:
   - dspark-sync
   - _self_

@@ -19,7 +19,9 @@ class BatchSums(NamedTuple):
 class TrainingModel(Protocol):
     """An `nn.Module` that holds the drafter, so that DDP, FSDP and DeepSpeed can wrap it."""
 
-    drafter: TrainableDrafter
     teacher_head: Tensor  # the target's head for the draft vocabulary; joint training replaces it at each step
+
+    @property
+    def drafter(self) -> TrainableDrafter: ...
 
     def __call__(self, packed: Packed) -> BatchSums: ...

@@ -84,9 +84,8 @@ class FusedCrossEntropy:
         if not self.l1:
             return RowLosses(losses, probs.sub_(teacher_probs), best)
         difference = teacher_probs.neg_().add_(probs)
-        signed_probs = difference.sign()
-        distance = torch.linalg.vecdot(signed_probs, difference)
-        signed_probs.mul_(probs)
+        distance = difference.abs().sum(-1)
+        signed_probs = difference.sign().mul_(probs)
         grad_distance = signed_probs.addcmul_(probs, signed_probs.sum(-1, keepdim=True), value=-1)
         overlap = (1 - distance / 2).clamp_(0, 1)
         return RowLosses(losses.lerp_(distance, self.l1), difference.lerp_(grad_distance, self.l1), best, overlap)
