@@ -1,0 +1,1 @@
+"""A stock vLLM verifies, while `foredraft serve` drafts ahead."""
