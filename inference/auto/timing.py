@@ -17,7 +17,7 @@ from foredraft.inference.speculator.paths import DraftPath
 from foredraft.inference.speculator.runner import DraftRunner
 from foredraft.inference.speculator.runners.block import BlockRunner
 from foredraft.inference.verifier import Verifier
-from foredraft.models.common.hardware import running_on, synchronize
+from foredraft.models.common.hardware import running_on, synchronize, working_on
 
 CONTEXT = 256  # tokens of context at which passes are timed
 TEXT = Lookup([0, 1] * (CONTEXT // 2))
@@ -155,7 +155,7 @@ def _seconds(
     """The shortest time, since kernels, CUDA graphs and other programs can only add to it."""
     times: list[float] = []
     deadline = perf_counter() + PATIENCE
-    with running_on(cores):
+    with running_on(cores), working_on(device):
         while len(times) < LEAST_REPEATS or (len(times) < MOST_REPEATS and perf_counter() < deadline):
             before()
             synchronize(device)

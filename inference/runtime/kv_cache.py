@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.inference.runtime.attention import CacheContext
-from foredraft.inference.runtime.cuda_graphs import CudaGraphs
+from foredraft.inference.runtime.cuda_graphs import CudaGraphs, has_graphs
 from foredraft.models.common.hardware import free_memory, to_device
 from foredraft.models.errors import ForedraftError
 from foredraft.models.layers import Stack
 
 Step = Callable[..., tuple[Tensor, ...]]  # (context, *inputs [requests, rows, ...]) to outputs of that form
+DEVICE_GRANULE = 256
 ROUND_REMEDY = "lower batch_size under `decode` or `data`, or else decode.k, decode.nodes or decode.budget"
 
 
@@ -50,10 +51,12 @@ class KVCache:
         self.kv = stack.norm.weight.new_zeros(self._shape(0, 0))
         self.requests: list[int] = []
         # Spans and prompts are rounded up, so that few shapes occur: each costs a kernel choice or a graph.
-        self.granule, self.padding, self.chunk = (16, 8, 256) if self.device.type == "cpu" else (256, 64, 2048)
+        on_cpu = self.device.type == "cpu"
+        self.granule, self.padding, self.chunk = (16, 8, 256) if on_cpu else (DEVICE_GRANULE, 64, 2048)
         if self.sizes.heads > 16 * self.sizes.kv_heads:  # a chunk's mask has a row for each head that shares keys
             self.chunk //= 8
-        self.graphs = CudaGraphs(self.device) if self.device.type == "cuda" and stack.capturable else None
+        self.graphs = CudaGraphs(self.device) if has_graphs(self.device) and stack.capturable else None
+        self.spare: Tensor | None = None  # for `copy_of`, with graphs
 
     def _shape(self, rows: int, slots: int) -> tuple[int, ...]:
         return len(self.stack.blocks), rows, 2, self.sizes.kv_heads, slots, self.sizes.head_dim
@@ -62,7 +65,10 @@ class KVCache:
         return -(-slots // self.granule) * self.granule
 
     def release(self) -> None:
-        self.kv = self.kv.new_zeros(self._shape(0, 0))
+        """The graphs go too: they hold the cache's address, and memory of their own."""
+        self.kv, self.spare = self.kv.new_zeros(self._shape(0, 0)), None
+        if self.graphs:
+            self.graphs.clear()
 
     @torch.inference_mode()
     def reserve(self, rows: int, slots: int) -> None:
@@ -138,7 +144,13 @@ class KVView:
         return causal_rows(self.lengths, rows)
 
     def copy_of(self, rows: Tensor, tail: int) -> "KVView":
-        """A scratch copy of some rows, so that work on them costs nothing for the others."""
-        span = self.cache.round_up(self.longest + tail)
-        kv = self.kv[:, :, :, :, :span].index_select(1, rows)
-        return KVView(self.cache, kv, self.lengths[rows], self.longest)
+        """A scratch copy of some rows, so that work on them costs nothing for the others. Valid until the next."""
+        cache = self.cache
+        stored = self.kv[:, :, :, :, : cache.round_up(self.longest + tail)]
+        out = None
+        if cache.graphs:  # they are keyed by its address, so that must stay the same
+            if cache.spare is None:
+                cache.spare = cache.kv.new_empty(cache.kv.numel())
+            shape = stored[:, : len(rows)].shape
+            out = cache.spare[: shape.numel()].view(shape)
+        return KVView(cache, torch.index_select(stored, 1, rows, out=out), self.lengths[rows], self.longest)
