@@ -64,7 +64,8 @@ class LocalSpeculator:
             needed += runner.branch_bytes(settings)
         require_memory(rows * needed, device, f"drafting for {rows} requests")
 
-    def propose(self, verdicts: list[Verdict]) -> list[Draft]:
+    def propose(self, verdicts: list[Verdict], await_taps: Callable[[], object] = tuple) -> list[Draft]:
+        """The verdicts' taps may still be on their way. Only a redraft needs them here, and calls `await_taps`."""
         self.guess()
         guessed = set(self.requests) if self.branches else set()
         prepared = self.branches.look_up(verdicts) if self.branches else {}
@@ -72,7 +73,9 @@ class LocalSpeculator:
 
         fast = self.fast_from is not None and len(verdicts) >= self.fast_from
         fast_misses = guessed - prepared.keys() if fast else set()
-        drafts = prepared | self._redraft(self.requests.keys() - prepared.keys() - fast_misses)
+        if unprepared := self.requests.keys() - prepared.keys() - fast_misses:
+            await_taps()
+        drafts = prepared | self._redraft(unprepared)
         for number, request in self.requests.items():
             if number in fast_misses:
                 draft, request.states = request.text.draft(self.settings), None
