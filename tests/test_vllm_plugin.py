@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate, count
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from test_service import SETTINGS, serve, stop  # noqa: F401
 from foredraft.inference.vllm_plugin import entry_point, remote
 from foredraft.models.errors import ForedraftError
 
-REAL = find_spec("vllm") is not None
+REAL = bool(find_spec("vllm") and find_spec(entry_point.REGISTRY))
 K, CHUNK = 3, 7
 DECODE = replace(SETTINGS, k=K, budget=16, batch_size=3)
 BATCH = [replace(request, max_new_tokens=14 + 3 * index) for index, request in enumerate(tiny.requests(3))]
@@ -79,14 +80,17 @@ def make_speculator(plugin, source, given, caching=False):
         return speculator.Speculator(config, tiny.DEVICE), layers if method(spec).uses_aux_hidden_states else []
 
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.platforms import current_platform
     from vllm.v1.worker.gpu.spec_decode import init_speculator
     from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
-    entry_point.register()
+    entry_point.register()  # as vLLM does, if Foredraft is installed
     method = {"method": "foredraft", "num_speculative_tokens": K, "speculator_options": given}
     limits = {"max_model_len": 128, "max_num_seqs": 4, "enable_prefix_caching": caching}
     arguments = EngineArgs(source.name, dtype="float32", speculative_config=method, **limits)
-    config = arguments.create_engine_config()
+    # No kernel of vLLM's runs here, so a CPU needs no Triton.
+    with mock.patch.object(current_platform, "check_and_update_config"):
+        config = arguments.create_engine_config()
     spec = config.speculative_config
     assert not hasattr(config.model_config.hf_config, "foredraft_taps")
     layers = get_eagle3_aux_layers_from_config(spec) if spec.uses_aux_hidden_states else []
