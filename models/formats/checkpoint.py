@@ -67,7 +67,7 @@ class Checkpoint:
         self.folder, self.label, self.config = weights.folder, weights.label, weights.config
         if (layout := _layout(self.config)) is None:
             raise ForedraftError(
-                f"{self.label} is in no known format: neither a Foredraft checkpoint, nor EAGLE-3 "
+                f"{self.label} is in no known format: neither a Foredraft checkpoint, nor EAGLE-3, DFlash or DSpark "
                 "(plain, SpecForge or speculators), nor a model with MTP weights, nor Medusa as vLLM takes it"
             )
         if (version := self.config.get("foredraft_format", FORMAT_VERSION)) != FORMAT_VERSION:

@@ -9,6 +9,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from torch import Tensor
 
+from foredraft.models.block_drafter import BlockSettings
 from foredraft.models.common.files import atomic, has_files, read_json, write_json
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint
@@ -29,6 +30,9 @@ def export_drafter(checkpoint: Checkpoint, format: str | None, out: Path, k: int
     """
     format = format or DEFAULT_FORMAT
     layout = check_exportable(checkpoint.settings, checkpoint.target, format)
+    if isinstance(checkpoint.settings, BlockSettings):  # other runtimes cut the block to K, and its rows see each other
+        k = k or checkpoint.settings.drafts
+        checkpoint.settings.check_depth(k, "decode.k")
     k = k or _default_k(checkpoint)
     k = min(k, MAX_K.get(format, k), layout.max_k(checkpoint.settings) or k)
     check_free(out, checkpoint, format)

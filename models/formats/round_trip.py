@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from foredraft.models.block_drafter import BlockDrafter
 from foredraft.models.drafter import TrainableDrafter
 from foredraft.models.errors import ForedraftError
 from foredraft.models.formats.checkpoint import Checkpoint
@@ -33,11 +34,27 @@ def probe_logits(drafter: TrainableDrafter) -> Tensor:
     context = _ProbeContext(positions=torch.arange(PROBE_ROWS)[None] ** 4)
     dtype = next(tensor.dtype for tensor in drafter.stored().values() if tensor.ndim > 1)
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32, cache_enabled=False):
+        if isinstance(drafter, BlockDrafter):
+            return _probe_block(drafter, tokens[0], taps, context)
         first = drafter(tokens[0], drafter.read(taps), context)
         second = drafter(tokens[1], first.state, context)
+    return _logits(drafter, torch.cat([first.hidden, second.hidden]))
+
+
+def _probe_block(drafter: BlockDrafter, tokens: Tensor, taps: Tensor, context: "_ProbeContext") -> Tensor:
+    """The logits and all else that drafts depend on, end to end. Here the rows do not attend to the context."""
+    hidden = drafter.run(tokens, context)
+    context_kv = [tensor for layer in drafter.context_kv(taps, context.positions) for tensor in layer]
+    mask = drafter.embedding.weight[drafter.mask_token]
+    heads = _logits(drafter, hidden), drafter.markov_bias(tokens), drafter.confidence(hidden, tokens)
+    settings = drafter.settings
+    layout = torch.tensor([settings.block_size, settings.first_draft, *drafter.causal])
+    return torch.cat([part.flatten().float() for part in (*heads, *context_kv, mask, layout) if part is not None])
+
+
+def _logits(drafter: TrainableDrafter, hidden: Tensor) -> Tensor:
     # A borrowed head is the same on both sides, so most of it can stay on disk.
     head = drafter.head.weight[:1024] if "head.weight" in drafter.borrowed else drafter.head.weight
-    hidden = torch.cat([first.hidden, second.hidden])
     return F.linear(hidden.to(head.dtype), head).float()
 
 

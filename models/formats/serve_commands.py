@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from foredraft.models.block_drafter import BlockDrafter
 from foredraft.models.drafter import TrainableDrafter
 from foredraft.models.formats.layouts.mtp import one_module
 from foredraft.models.formats.layouts.targets import VLLM_ON_TRANSFORMERS, model_type
@@ -23,7 +24,7 @@ ADAPTER = "adapter"  # the name by which a request asks for it
 def serve_command(drafter: TrainableDrafter, format: str, folder: Path, k: int) -> str:
     out = str(folder)
     if format == "llama.cpp":
-        return _llama_cpp(_as_folder(drafter.source), out, k)
+        return _llama_cpp(_as_folder(drafter.source), drafter.settings.kind, out, k)
     devices = _tensor_parallel_size(drafter, ASCEND_DEVICE_BYTES if format == "vllm-ascend" else DEVICE_BYTES)
     if format == "ssd":
         return _ssd(drafter, out, k, devices)
@@ -68,11 +69,11 @@ def _vllm(drafter: TrainableDrafter, format: str, out: str, k: int) -> list[str]
 
 
 def _sglang(drafter: TrainableDrafter, out: str, k: int) -> list[str]:
+    kind = drafter.settings.kind
     options = {
-        "algorithm": "EAGLE3" if drafter.settings.kind == "eagle3" else "EAGLE",
+        "algorithm": "EAGLE" if kind == "mtp" else kind.upper(),
         "draft-model-path": out,
-        "num-steps": k,
-        "eagle-topk": 1,
+        **({} if isinstance(drafter, BlockDrafter) else {"num-steps": k, "eagle-topk": 1}),
         "num-draft-tokens": k + 1,
     }
     argv = [arg for key, value in options.items() for arg in (f"--speculative-{key}", str(value))]
@@ -102,11 +103,11 @@ def _ssd(drafter: TrainableDrafter, out: str, k: int, devices: int) -> str:
     return " && ".join(steps)
 
 
-def _llama_cpp(target: str, out: str, k: int) -> str:
+def _llama_cpp(target: str, kind: str, out: str, k: int) -> str:
     return (
         f"python convert_hf_to_gguf.py {target} --outfile target.gguf && "
         f"python convert_hf_to_gguf.py {shlex.quote(out)} --target-model-dir {target} --outfile drafter.gguf && "
-        f"llama-server -m target.gguf -md drafter.gguf --spec-type draft-eagle3 --spec-draft-n-max {k}"
+        f"llama-server -m target.gguf -md drafter.gguf --spec-type draft-{kind} --spec-draft-n-max {k}"
     )
 
 

@@ -19,7 +19,7 @@ from foredraft.models.formats.layouts.eagle3_reading import (
     read_eagle3,
     stored_names,
 )
-from foredraft.models.formats.layouts.layout import Layout, Manifest, layer_config
+from foredraft.models.formats.layouts.layout import Layout, Manifest, layer_config, speculators_section
 from foredraft.models.formats.layouts.mtp import MTP_TARGETS
 from foredraft.models.formats.layouts.targets import DEEPSEEK_LIKE, gives_taps, model_type
 from foredraft.models.formats.weights import Weights
@@ -140,15 +140,7 @@ class Eagle3Layout(Layout):
             **options,
             "embed_requires_grad": settings.own_embedding,
             "transformer_layer_config": layer,
-            "speculators_config": {
-                "algorithm": "eagle3",
-                "default_proposal_method": "greedy",
-                "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": k}],
-                "verifier": {
-                    "name_or_path": target.weights.name,
-                    "architectures": target.full_config.architectures or [],
-                },
-            },
+            "speculators_config": speculators_section("eagle3", target, k),
         }
 
     def needs(self, settings: Eagle3Settings, target: Source, format: str) -> Iterator[tuple[str, Any]]:

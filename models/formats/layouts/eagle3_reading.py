@@ -58,7 +58,7 @@ def stored_names(names: Iterable[str]) -> dict[str, str]:
 def read_eagle3(weights: Weights, target: Source) -> Manifest:
     tensors = stored_names(weights)
     config = flat_config(weights)
-    layer = _layer_config(weights)
+    layer = read_layer_config(weights)
     check_target(weights, target, vocabulary=layer.vocab_size)
     check_target(weights, target, hidden=config.get("target_hidden_size") or layer.hidden_size)
     _check_computable(config, weights.label)
@@ -79,10 +79,10 @@ def read_eagle3(weights: Weights, target: Source) -> Manifest:
     settings = Eagle3Settings(
         layers=layer.num_hidden_layers,
         vocabulary=len(vocabulary),
-        taps=_taps(config, target) if tapped else None,
+        taps=read_taps(config, target) if tapped else None,
         **stated,
         use_aux_hidden_state=tapped,
-        rope=_rope(layer, target),
+        rope=read_rope(layer, target),
         windows=_windows(layer),
         qk_norm=_layer_kind(weights) == "qwen3" and bool(config.get("qk_norm", True)),
         attention_bias=biased,
@@ -154,7 +154,7 @@ def _layer_kind(weights: Weights) -> str:
     return kind
 
 
-def _layer_config(weights: Weights) -> Any:
+def read_layer_config(weights: Weights) -> Any:
     """With the defaults that transformers gives to its `model_type`, as in every runtime."""
     given = dict(weights.config.get("transformer_layer_config", weights.config))
     kind = given.pop("model_type", "llama")
@@ -168,7 +168,7 @@ def _layer_config(weights: Weights) -> Any:
     return layer
 
 
-def _taps(config: dict[str, Any], target: Source) -> list[int] | None:
+def read_taps(config: dict[str, Any], target: Source) -> list[int] | None:
     """From the first key that has any, in vLLM's order. Some count a layer's output, where we count its input."""
     nested, dflash = config.get("eagle_config") or {}, config.get("dflash_config") or {}
     sglang = nested.get(TAPS) or []
@@ -187,7 +187,7 @@ def _taps(config: dict[str, Any], target: Source) -> list[int] | None:
     return None
 
 
-def _rope(layer: Any, target: Source) -> dict[str, Any] | None:
+def read_rope(layer: Any, target: Source) -> dict[str, Any] | None:
     rope = dict(layer.rope_parameters)
     if width := rope.pop("rope_dim", None):
         rope["partial_rotary_factor"] = width / layer.head_dim
@@ -201,9 +201,10 @@ def _windows(layer: Any) -> list[int] | None:
 
 
 def _has_other_embedding(weights: Weights, tensors: dict[str, str], target: Source) -> bool:
-    if EMBEDDING not in tensors:
-        return False
-    stored, of_target = weights[tensors[EMBEDDING]], target.embedding()
+    return EMBEDDING in tensors and differs(weights[tensors[EMBEDDING]], target.embedding())
+
+
+def differs(stored: Tensor, of_target: Tensor) -> bool:
     if stored.shape != of_target.shape:
         return True
     chunks = zip(stored.split(4096), of_target.split(4096), strict=True)

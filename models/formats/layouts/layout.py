@@ -100,6 +100,16 @@ def layer_config(sizes: Sizes, rope: dict[str, Any], layers: int, target: Source
     return config
 
 
+def speculators_section(algorithm: str, target: Source, k: int) -> dict[str, Any]:
+    """What speculators' format holds under `speculators_config`."""
+    return {
+        "algorithm": algorithm,
+        "default_proposal_method": "greedy",
+        "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": k}],
+        "verifier": {"name_or_path": target.weights.name, "architectures": target.full_config.architectures or []},
+    }
+
+
 def check_target(weights: Weights, target: Source, **declared: int) -> None:
     """`declared` holds the sizes of the target that the drafter's config gives away."""
     for size, value in declared.items():
