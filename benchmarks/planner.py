@@ -107,7 +107,7 @@ def service(arguments):
 
 
 def h100(_):
-    """Milliseconds, from benchmarks/accelerator.py and training_step.py."""
+    """Milliseconds, from docs/results.md."""
     hardware, target = read_hardware("h100"), shape_of("Llama-3.1-8B", "")
     drafter = target.drafter(DrafterSettings(vocabulary=32000))
 

@@ -16,12 +16,15 @@ from foredraft.inference.auto.tuner import TunedSettings, Tuner
 from foredraft.inference.loop import cache_shape, decode, finished, next_power_of_two
 from foredraft.inference.messages import Answer, Penalties, Prompt, Request, Span, request_seed
 from foredraft.inference.replay import Recording, record
+from foredraft.inference.runtime.cuda_graphs import has_graphs
 from foredraft.inference.runtime.loading import load_verifier
 from foredraft.inference.runtime.placement import Placement
+from foredraft.inference.runtime.warm_up import HEADROOM, capture_passes, short_requests, text_lengths
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.interface import Speculator
 from foredraft.inference.speculator.local import LocalSpeculator
 from foredraft.inference.speculator.runner import longest_draft
+from foredraft.inference.targets.fused import FusedTarget
 from foredraft.inference.transport.speculators import NO_DRAFTER, Speculators
 from foredraft.models.chat.prompts import check_fits, encode_prompt
 from foredraft.models.common.hardware import explaining_out_of_memory, running_on
@@ -209,14 +212,16 @@ class Engine:
             plan = self.plan_for(requests, settings)._replace(round_costs=None)
             speculator = self.prepare(plan)
             rows, slots = cache_shape(requests, plan.settings, speculator is not None)
+            lengths = text_lengths(requests) if has_graphs(self.verifier.device) else []
+            if lengths:
+                slots = max(slots, lengths[-1] + HEADROOM)
             self.verifier.target.reserve(rows, slots)
             if speculator:
                 speculator.begin(plan.settings, rows, slots, plan.fast_from)
-            short = [
-                Request(request.prompt[:32], min(request.max_new_tokens, 24), penalties=request.penalties)
-                for request in requests[:rows]
-            ]
-            finished(self.run(short, plan))
+            if self.verifier.target.path == FusedTarget.path:
+                capture_passes(self.verifier.target, plan.settings, self.verifier.taps, rows, lengths)
+            for length in [None, *(lengths if speculator else ())]:
+                finished(self.run(short_requests(requests[:rows], length), plan))
         self._lost_in_warm_up = self.drafts_lost  # a service, too, may be slow in its first rounds
 
     @property

@@ -1,11 +1,11 @@
 """Tensors in the messages to and from the workers. A `Channel` carries only matrices, and only on the host."""
 
-import pickle
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from foredraft.inference.transport.handles import mapped
 
 
 def by_value(value: Any) -> Any:
@@ -17,16 +17,11 @@ def by_value(value: Any) -> Any:
     return {"flat": flat.long() if is_mask else flat, "shape": value.shape, "is_mask": is_mask}
 
 
-def by_handle(tensor: Tensor) -> dict[str, str]:
-    """The receiver maps the sender's memory, as with a queue of `torch.multiprocessing`."""
-    return {"handle": ForkingPickler.dumps(tensor).hex()}
-
-
 def received(value: Any, device: torch.device) -> Any:
-    """The inverse of both."""
+    """The inverse of `by_value` and `by_handle`."""
     if not isinstance(value, dict):
         return value
     if "handle" in value:
-        return pickle.loads(bytes.fromhex(value["handle"])).to(device, copy=True)
+        return mapped(value).to(device, copy=True)
     tensor = value["flat"].view(value["shape"]).to(device)
     return tensor.bool() if value["is_mask"] else tensor

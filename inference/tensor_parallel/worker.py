@@ -13,8 +13,9 @@ from transformers.utils import logging as transformers_logging
 
 from foredraft.inference.target import Target
 from foredraft.inference.targets.choice import transformers_target
-from foredraft.inference.tensor_parallel.tensors import by_handle, by_value, received
+from foredraft.inference.tensor_parallel.tensors import by_value, received
 from foredraft.inference.transport.child import channel_to_parent
+from foredraft.inference.transport.handles import by_handle
 from foredraft.models.common.hardware import DTYPES, make_current, synchronize
 from foredraft.models.common.ranks import DEVICE_TIMEOUT
 from foredraft.models.errors import first_line

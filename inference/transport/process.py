@@ -2,16 +2,22 @@
 
 import logging
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from time import monotonic
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from foredraft.inference.messages import NO_DRAFT, Draft, Span, Verdict
 from foredraft.inference.settings import DecodeSettings
 from foredraft.inference.speculator.interface import DrafterSpec, ProfileSource
 from foredraft.inference.transport.child import Child
+from foredraft.inference.transport.handles import by_handle
+from foredraft.inference.transport.shared_memory import Channel
+from foredraft.inference.transport.tap_buffer import TapWriter, can_map
 from foredraft.models.drafter import named_drafters
 from foredraft.models.errors import ForedraftError
 
@@ -38,6 +44,7 @@ class ProcessSpeculator:
         self.timeout = START_TIMEOUT
         self.spans: list[Span] = []
         self.lost = 0
+        self.writer: TapWriter | None = None
         # For one run.
         self.beginning: list[Any] | None = None  # its first message
         self.unknown: set[int] = set()  # requests whose earlier verdicts the worker has not seen
@@ -68,7 +75,7 @@ class ProcessSpeculator:
         sent = [verdict for verdict in verdicts if verdict.request not in self.unknown]
         timeout = self.timeout + SECONDS_A_PROMPT_TOKEN * sum(len(verdict.tokens) for verdict in sent)
         drafts = {}
-        if sent and (reply := self._exchange(["propose", sent], timeout)):
+        if sent and (reply := self._send_verdicts(sent, timeout)):
             drafts = {verdict.request: Draft(*draft) for verdict, draft in zip(sent, reply[0], strict=True)}
             self.spans += [Span(*span) for span in reply[1]]
         self.unknown = {verdict.request for verdict in verdicts} - drafts.keys()
@@ -81,7 +88,26 @@ class ProcessSpeculator:
 
     def close(self) -> None:
         self.closed = True
+        if self.worker.maps_taps:  # torch warns if it is killed with the buffer still mapped
+            self._exchange(["map", None], self.timeout)
         self.worker.stop()
+
+    def _send_verdicts(self, verdicts: list[Verdict], timeout: float) -> Any:
+        if self.worker.maps_taps is None and not (self.reloading or self.worker.failure):
+            self.worker.maps_taps = self._offer_buffer(verdicts[0].taps)
+        if self.writer and self.worker.maps_taps:
+            return self.worker.exchange(["propose", *self.writer.announce(verdicts)], timeout, self.writer.write)
+        return self._exchange(["propose", verdicts], timeout)
+
+    def _offer_buffer(self, taps: Tensor) -> bool:
+        if not taps.shape[1] or not can_map(taps.device, torch.device(self.setup["device"])):
+            return False
+        self.writer = self.writer or TapWriter(taps)
+        with suppress(RuntimeError):  # WSL and some containers share no device memory
+            if self._exchange(["map", by_handle(self.writer.buffer)], self.timeout):
+                return True
+        log.info("The drafter's process cannot map the target's device memory, so taps pass through the host")
+        return False
 
     def _exchange(self, message: Any, timeout: float) -> Any:
         return None if self.reloading else self.worker.exchange(message, timeout)
@@ -116,10 +142,11 @@ class Worker(Child):
     def __init__(self, setup: dict[str, Any]) -> None:
         super().__init__("foredraft.inference.transport.worker")
         self.failure: str | None = None  # completes "The drafter's process ..."
+        self.maps_taps: bool | None = None  # None until it has been offered the buffer
         self.channel.send([[str(folder) for folder in sys.path], named_drafters(), setup])
 
-    def exchange(self, message: Any, timeout: float) -> Any:
-        """Send the message, unless it is None, and return the reply. After a failure that is always None."""
+    def exchange(self, message: Any, timeout: float, then: Callable[[Channel], None] | None = None) -> Any:
+        """Send the message, unless it is None, call `then`, and return the reply. After a failure that is None."""
         if not self.stop.alive:
             self.failure = self.failure or "was closed"
         if self.failure:
@@ -128,6 +155,8 @@ class Worker(Child):
         try:
             if message is not None:
                 self.channel.send(message)
+            if then:
+                then(self.channel)
             reply = self.channel.receive(timeout, spin=0.01)
         except OSError as error:
             self.fail(f"gave no answer in {timeout:g} s" if isinstance(error, TimeoutError) else "died")

@@ -55,6 +55,14 @@ class Channel:
         """The other side must have received the message before this one."""
         self.socket.sendall(NOTICE.pack(*encode(message, self.outgoing.at_least)))
 
+    def signal(self) -> None:
+        """After a message. The other side must `await_signal` before it looks for the next."""
+        self.socket.sendall(b"!")
+
+    def await_signal(self) -> None:
+        if not self.socket.recv(1):
+            raise ConnectionResetError
+
     def ready(self) -> bool:
         return bool(self.poller.poll(0))
 
