@@ -232,8 +232,9 @@ def _filled(settings: Any, values: Values) -> Any:
 
 def _log(config: Config, chosen: dict[str, Values]) -> None:
     """Those that are not the quick start's, as they would be typed."""
-    usual = flatten(asdict(config)) | {"data.max_new_tokens": NEW_TOKENS}
-    changed = {key: value for key, value in flatten(chosen).items() if value != usual[key]}
+    usual = {f"{name}.{key}": getattr(getattr(config, name), key) for name in chosen for key in chosen[name]}
+    usual["data.max_new_tokens"] = NEW_TOKENS
+    changed = {key: value for key, value in flatten(chosen, levels=1).items() if value != usual[key]}
     if changed:
         spelled = (f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changed.items())
         log.info("Defaults for this target, or as its stored run began: %s", " ".join(spelled))

@@ -80,8 +80,8 @@ def test_run_goes_from_a_target_to_figures_and_reuses_them(foredraft, source, pr
 
 
 def test_run_evaluates_on_held_out_prompts_and_serves_the_best_k(foredraft, source, tmp_path, monkeypatch):
-    texts, used, look_up = tiny.texts(40), set(), Features.__call__
-    monkeypatch.setattr(Features, "__call__", lambda self, read: used.update(map(tuple, read)) or look_up(self, read))
+    texts, used, look_up = tiny.texts(40), set(), Features._ask
+    monkeypatch.setattr(Features, "_ask", lambda self, read: used.update(map(tuple, read)) or look_up(self, read))
     path = tiny.write_prompts(tmp_path / "mine.jsonl", texts)
     line = f"run out=o target.name={source.name} data.path={path} {SMALL} decode.k=auto eval.modes=[ar,sd]"
     status, said, _ = foredraft(line)

@@ -116,7 +116,7 @@ def page(report):
 def test_main_table_has_figures_intervals_and_hardware():
     text = lines(evaluation())
     assert "ar 100.0 [83.3, 125.0]" in text
-    assert "ssd 200.0 [166.7, 250.0] 2.00x [2.00, 2.00] 2.50 [2.50, 2.50] 0.67 [0.67, 0.67]" in text
+    assert "ssd 200.0 [166.7, 250.0] 2.00x [2.00, 2.00] 2.50 [2.50, 2.50] 0.67 [0.67, 0.67] 0.00 0.0%" in text
     assert not re.search("Nothing|Warning|loop|category|Sweep", " ".join(text))
     page = words(html(evaluation()))
     assert "ssd 3 3.0 16 1 core of Z80 + 1 core of Z80" in page
@@ -130,7 +130,7 @@ def test_main_table_has_figures_intervals_and_hardware():
         ("categories", "maths 1 ar 50.0"),
         ("without_loops", "sd 110.0 1.10x 2.50"),
         ("verifier_share", "ssd 200.0 5.00x 2.50 0.67"),
-        ("batch_sizes", "ssd 300.0 0.75x 2.50 0.67 0.0033 3 16"),
+        ("batch_sizes", "ssd 300.0 0.75x 2.50 0.67 0.00 0.0% 0.0033 3 16"),
         ("sweep", "ssd 5 16 ranked carried 1.25x 2.50 0.80"),
         ("sweep", "sd 5 1.00x 2.50"),
     ],
