@@ -15,27 +15,25 @@ The spine is the last bonus token and n accepted drafts. A block sees it, but no
 The bonus token is guessed from the spine's last row, or without `sample_from_anchor` from the blind block's first.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foredraft.models.drafter import TrainableDrafter
-from foredraft.models.drafters.eagle3 import ROPES
 from foredraft.models.errors import ForedraftError, require, require_at_least
+from foredraft.models.layer_settings import LayerSettings
 from foredraft.models.layers import Block, Context, Norm, Sizes, Stack, rotate
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 
-SIZES = ("mlp", "heads", "kv_heads", "head_dim", "eps")
 TAPS = 5
 LARGEST_BLOCK = 64
 
 
 @dataclass
-class BlockSettings(DrafterSettings):
+class BlockSettings(LayerSettings):
     layers: int = 2
     block_size: int = 8  # rows, the bonus token's included
     sample_from_anchor: bool = False  # each row predicts the next token. If not, a mask predicts its own position
@@ -45,23 +43,14 @@ class BlockSettings(DrafterSettings):
     causal: list[bool] | None = None  # for each layer, whether a row is blind to the later rows of its block
     own_embedding: bool = False  # frozen like the target's, but stored; only an imported one differs
     own_head: bool = False  # even with the whole vocabulary, where the head is otherwise the target's own
-    # Null takes the target's.
-    rope: Any = None  # transformers' rope_parameters
-    mlp: int | None = None
-    heads: int | None = None
-    kv_heads: int | None = None
-    head_dim: int | None = None
-    eps: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(not self.native, "drafter.native", True, "false: only MTP has a native layer")
         for key in "norm_taps", "norm_output":
             require(getattr(self, key), f"drafter.{key}", False, f"left as it is: {self.kind}'s norms are fixed")
         rule = f"from {1 + self.first_draft} to {LARGEST_BLOCK}"
         require(self.first_draft < self.block_size <= LARGEST_BLOCK, "drafter.block_size", self.block_size, rule)
-        require_at_least(1, "drafter", **{size: getattr(self, size) for size in SIZES if size != "eps"})
-        require_at_least(0, "drafter", eps=self.eps, mask_token=self.mask_token)
+        require_at_least(0, "drafter", mask_token=self.mask_token)
         if self.windows is not None:
             valid = len(self.windows) == self.layers and all(
                 not each or each > self.block_size for each in self.windows
@@ -69,9 +58,6 @@ class BlockSettings(DrafterSettings):
             require(valid, "drafter.windows", self.windows, "one number a layer, each 0 or above drafter.block_size")
         if self.causal is not None:
             require(len(self.causal) == self.layers, "drafter.causal", self.causal, "one true or false a layer")
-        if self.rope is not None:
-            valid = isinstance(self.rope, dict) and "rope_theta" in self.rope and self.rope.get("rope_type") in ROPES
-            require(valid, "drafter.rope", self.rope, f"a rope_theta and a rope_type among {', '.join(ROPES)}")
 
     @property
     def first_draft(self) -> int:
@@ -86,15 +72,6 @@ class BlockSettings(DrafterSettings):
     def check_depth(self, k: int, key: str) -> None:
         rule = f"at most {self.drafts}, all that {self.kind} drafts with drafter.block_size={self.block_size}"
         require(k <= self.drafts, key, k, rule)
-
-    def sizes_on(self, target: Source) -> Sizes:
-        overrides = {size: getattr(self, size) for size in SIZES if getattr(self, size) is not None}
-        sizes = replace(target.sizes, **overrides)
-        require(sizes.heads % sizes.kv_heads == 0, "drafter.heads", sizes.heads, f"a multiple of {sizes.kv_heads}")
-        return sizes
-
-    def rope_on(self, target: Source) -> dict[str, Any]:
-        return dict(self.rope or target.rope_parameters)
 
 
 class BlockDrafter(TrainableDrafter):

@@ -150,7 +150,7 @@ def test_every_missing_extra_or_misshapen_tensor_is_named(source, tmp_path):
         ({"rope_is_neox_style": False}, "rope_is_neox_style=False"),
         ({"logit_scale": -1}, "logit_scale=-1"),
         ({"architectures": ["Eagle3DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}, "type Eagle3DeepseekV3"),
-        ({"speculators_model_type": "dflash"}, "no known format"),
+        ({"speculators_model_type": "peagle"}, "no known format"),
         ({"num_hidden_layers": 10**5}, "too few tensors"),
         ({"num_attention_heads": "two"}, "config.json that cannot be used"),
         ({"eagle_config": [1]}, "config.json that cannot be used"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from foredraft.inference.speedups.allocator import trim_heap
 from foredraft.inference.speedups.apply import speed_up, use_huge_pages
 from foredraft.inference.target import Target
 from foredraft.inference.targets.choice import transformers_target
@@ -49,6 +50,7 @@ def load_target(source: Source, dtype: torch.dtype, device: torch.device, compil
     model = load_pretrained(source, dtype, device)
     if not source.quantisation and not source.adapter:  # their libraries may change what a plain-looking layer does
         _make_ready(model, compile=False, lossy=False)
+        trim_heap()  # the weights as they were before packing
     target = transformers_target(model, source)
     log.info("The target %s, so it runs on %s", reason, target.path)
     return target

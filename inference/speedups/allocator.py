@@ -14,7 +14,11 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """After training, hand what it has freed back to the system."""
+    """Hand what has been freed back to the system."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -8,16 +8,14 @@ from torch import Tensor, nn
 
 from foredraft.models.drafter import Step, TrainableDrafter
 from foredraft.models.errors import ForedraftError, require, require_at_least
+from foredraft.models.layer_settings import LayerSettings
 from foredraft.models.layers import Block, Context, Norm, Sizes, Stack
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 
-SIZES = ("hidden", "mlp", "heads", "kv_heads", "head_dim", "eps")
-ROPES = ("default", "dynamic", "linear", "llama3", "yarn")
-
 
 @dataclass
-class Eagle3Settings(DrafterSettings):
+class Eagle3Settings(LayerSettings):
     norm_before_fc: bool = False  # one norm over the joined taps
     norm_before_residual: bool = False  # the first layer adds to the normed state
     token_residual: bool = False  # the embedding also joins the residual stream, as in MTP; no other runtime has it
@@ -28,20 +26,11 @@ class Eagle3Settings(DrafterSettings):
     use_aux_hidden_state: bool = True  # if not, it reads the normed last state as it is, and has no `fc`
     windows: list[int] | None = None  # how far back each layer looks; 0 is no limit
     own_embedding: bool = False  # frozen like the target's, but stored; only an imported one differs
-    # Null takes the target's.
-    rope: Any = None  # transformers' rope_parameters; Hydra cannot override a null that is typed as a dict
-    hidden: int | None = None
-    mlp: int | None = None
-    heads: int | None = None
-    kv_heads: int | None = None
-    head_dim: int | None = None
-    eps: float | None = None
+    hidden: int | None = None  # null takes the target's
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(not self.native, "drafter.native", True, "false: only MTP has a native layer")
-        require_at_least(1, "drafter", **{size: getattr(self, size) for size in SIZES if size != "eps"})
-        require_at_least(0, "drafter", eps=self.eps)
+        require_at_least(1, "drafter", hidden=self.hidden)
         if not self.use_aux_hidden_state:
             for key in "taps", "hidden":
                 value = getattr(self, key)
@@ -49,18 +38,9 @@ class Eagle3Settings(DrafterSettings):
         if self.windows is not None:
             valid = len(self.windows) == self.layers and min(self.windows) >= 0
             require(valid, "drafter.windows", self.windows, "one number a layer, each 0 or more")
-        if self.rope is not None:
-            valid = isinstance(self.rope, dict) and "rope_theta" in self.rope and self.rope.get("rope_type") in ROPES
-            require(valid, "drafter.rope", self.rope, f"a rope_theta and a rope_type among {', '.join(ROPES)}")
 
     def sizes_on(self, target: Source) -> Sizes:
-        overrides = {size: getattr(self, size) for size in SIZES if getattr(self, size) is not None}
-        sizes = replace(target.sizes, **overrides)
-        require(sizes.heads % sizes.kv_heads == 0, "drafter.heads", sizes.heads, f"a multiple of {sizes.kv_heads}")
-        return sizes
-
-    def rope_on(self, target: Source) -> dict[str, Any]:
-        return dict(self.rope or target.rope_parameters)
+        return replace(super().sizes_on(target), hidden=self.hidden or target.sizes.hidden)
 
 
 class Eagle3(TrainableDrafter):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from foredraft.models.block_drafter import SIZES, BlockSettings
+from foredraft.models.block_drafter import BlockSettings
 from foredraft.models.drafters.dflash import DFlashSettings
 from foredraft.models.drafters.dspark import DSparkSettings
 from foredraft.models.errors import ForedraftError
@@ -19,6 +19,7 @@ from foredraft.models.formats.layouts.eagle3_reading import (
 )
 from foredraft.models.formats.layouts.layout import SIZE_KEYS, Manifest, check_target
 from foredraft.models.formats.weights import Weights
+from foredraft.models.layer_settings import SIZES
 from foredraft.models.source import Source
 
 # Each has Qwen3's layers. Others with these words in their names have further parts, or other layers.
