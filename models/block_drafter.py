@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foredraft.models.drafter import TrainableDrafter
-from foredraft.models.errors import ForedraftError, require, require_at_least
+from foredraft.models.errors import require, require_at_least
 from foredraft.models.layer_settings import LayerSettings
 from foredraft.models.layers import Block, Context, Norm, Sizes, Stack, rotate
 from foredraft.models.settings import DrafterSettings
@@ -95,10 +95,7 @@ class BlockDrafter(TrainableDrafter):
         self.fc = nn.Linear(len(self.taps) * sizes.hidden, sizes.hidden, bias=False)
         self.context_norm = Norm(sizes.hidden, sizes.eps)
         blocks = [_qwen3_layer(settings, sizes, layer) for layer in range(settings.layers)]
-        try:
-            self.stack = Stack(sizes, blocks, source.rope(settings.rope, settings.head_dim))
-        except KeyError as key:
-            raise ForedraftError(f"drafter.rope={settings.rope} lacks {key}") from key
+        self.stack = Stack(sizes, blocks, settings.make_rope(source))
 
     @staticmethod
     def choose_taps(settings: DrafterSettings, layers: int) -> tuple[int, ...]:

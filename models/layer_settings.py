@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from foredraft.models.errors import require, require_at_least
-from foredraft.models.layers import Sizes
+from foredraft.models.errors import ForedraftError, require, require_at_least
+from foredraft.models.layers import Rope, Sizes
 from foredraft.models.settings import DrafterSettings
 from foredraft.models.source import Source
 from foredraft.models.targets.architecture import ROPE_TYPES
@@ -39,3 +39,9 @@ class LayerSettings(DrafterSettings):
 
     def rope_on(self, target: Source) -> dict[str, Any]:
         return dict(self.rope or target.rope_parameters)
+
+    def make_rope(self, target: Source) -> Rope:
+        try:
+            return target.rope(self.rope, self.head_dim)
+        except KeyError as key:
+            raise ForedraftError(f"drafter.rope={self.rope} lacks {key}") from key

@@ -70,10 +70,7 @@ class Eagle3(TrainableDrafter):
         # The first layer's norm stands either before the residual branches off, or after.
         self.state_norm = norm(settings.norm_before_residual, sizes.hidden)
         blocks[0].add_module("attention_norm", norm(not settings.norm_before_residual, sizes.hidden))
-        try:
-            self.stack = Stack(sizes, blocks, source.rope(settings.rope, settings.head_dim))
-        except KeyError as key:
-            raise ForedraftError(f"drafter.rope={settings.rope} lacks {key}") from key
+        self.stack = Stack(sizes, blocks, settings.make_rope(source))
 
     @staticmethod
     def choose_taps(settings: DrafterSettings, layers: int) -> tuple[int, ...]:
